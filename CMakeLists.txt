@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.18)
+project(popart_autodiff LANGUAGES CXX)
+
+option(PAD_WARNINGS_AS_ERRORS "Fail the build on any compiler warning" OFF)
+option(PAD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.8 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+pybind11_add_module(_core NO_EXTRAS ${core_sources} ${binding_sources})
+
+# Two translation units: the headers dominate the build time, and the core inlines across files.
+set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${core_sources} PROPERTIES UNITY_GROUP core)
+set_source_files_properties(${binding_sources} PROPERTIES UNITY_GROUP bindings)
+
+if(NOT MSVC)
+  target_compile_options(_core PRIVATE -Wall -Wextra -Wpedantic $<$<CONFIG:Release>:-O2>)
+  if(PAD_WARNINGS_AS_ERRORS)
+    target_compile_options(_core PRIVATE -Werror)
+  endif()
+endif()
+if(PAD_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=undefined)
+  target_compile_options(_core PRIVATE ${sanitizers} -fno-omit-frame-pointer)
+  target_link_options(_core PRIVATE ${sanitizers})
+endif()
+
+install(TARGETS _core LIBRARY DESTINATION .)

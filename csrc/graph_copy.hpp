@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "graph.hpp"
+
+namespace pad {
+
+/// A tensor of `target` with the type of `original`, and its name where that is free.
+Tensor& add_tensor_like(Graph& target, const Tensor& original);
+
+/// Copies the ops of `source` into `target`, reading `arguments` in place of its inputs, and
+/// returns the copies of its outputs. An argument of a third graph is captured, and one that
+/// nothing reads may be null. Graphs that the ops call are shared, not copied.
+Tensors inline_graph(Graph& source, Graph& target, const Tensors& arguments);
+
+Graph& clone_graph(Graph& source, const std::string& id);
+
+}  // namespace pad

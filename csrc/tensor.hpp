@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "node.hpp"
+
+namespace pad {
+
+class Op;
+
+/// One input slot of one op.
+struct Use {
+  Op* op;
+  std::size_t slot;
+};
+
+class Tensor : public Node {
+ public:
+  Tensor(Graph& graph, std::size_t index, std::string name)
+      : Node(graph, index), name_(std::move(name)) {}
+
+  const std::string& name() const { return name_; }
+  std::string describe() const { return "tensor '" + name_ + "'"; }
+  Op* producer() const { return producer_; }
+  /// Which of its producer's outputs this is.
+  std::size_t producer_slot() const { return producer_slot_; }
+  const std::vector<Use>& uses() const { return uses_; }
+  bool is_graph_input() const { return is_graph_input_; }
+  bool is_graph_output() const { return times_output_ > 0; }
+  bool carries_gradient() const { return differentiable && !stops_gradient; }
+
+  void copy_type_from(const Tensor& other) {
+    type = other.type;
+    differentiable = other.differentiable;
+  }
+
+  /// The caller's description of the tensor. The core copies it and never looks inside.
+  std::shared_ptr<void> type;
+  bool differentiable = true;
+  bool stops_gradient = false;
+
+ private:
+  friend class Graph;
+  std::string name_;
+  Op* producer_ = nullptr;
+  std::size_t producer_slot_ = 0;
+  std::vector<Use> uses_;
+  bool is_graph_input_ = false;
+  std::size_t times_output_ = 0;
+};
+
+using Tensors = std::vector<Tensor*>;
+
+}  // namespace pad
