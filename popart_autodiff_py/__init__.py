@@ -1,0 +1,74 @@
+"""The gradients of any ONNX model, as a graph that can be compiled and run."""
+
+import importlib
+from typing import TYPE_CHECKING, Any, List
+
+from ._version import __version__
+
+if TYPE_CHECKING:
+    from .backends import Session
+    from .backends.transform import register_transform
+    from .checking import check
+    from .errors import AutodiffError, AutodiffWarning
+    from .explaining import explain
+    from .frontends import from_poptorch, from_torch, load_weights
+    from .ir.builder import Value, ops
+    from .model import Model
+    from .passes.lowering import lower_for_popart
+    from .rules.registry import rule
+    from .training import Trainer
+    from .transforms import expand_gradient_ops, grad, hvp, jacobian, jvp, split_vjp, vjp
+
+# Names load on first use: `import popart` fails once `onnx` has been imported.
+_HOMES = {
+    "backends": ("Session",),
+    "backends.transform": ("register_transform",),
+    "checking": ("check",),
+    "errors": ("AutodiffError", "AutodiffWarning"),
+    "explaining": ("explain",),
+    "frontends": ("from_poptorch", "from_torch", "load_weights"),
+    "ir.builder": ("Value", "ops"),
+    "model": ("Model",),
+    "passes.lowering": ("lower_for_popart",),
+    "rules.registry": ("rule",),
+    "training": ("Trainer",),
+    "transforms": ("expand_gradient_ops", "grad", "hvp", "jacobian", "jvp", "split_vjp", "vjp"),
+}
+
+__all__ = [
+    "AutodiffError",
+    "AutodiffWarning",
+    "Model",
+    "Session",
+    "Trainer",
+    "Value",
+    "__version__",
+    "check",
+    "expand_gradient_ops",
+    "explain",
+    "from_poptorch",
+    "from_torch",
+    "grad",
+    "hvp",
+    "jacobian",
+    "jvp",
+    "load_weights",
+    "lower_for_popart",
+    "ops",
+    "register_transform",
+    "rule",
+    "split_vjp",
+    "vjp",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+
+
+def __dir__() -> List[str]:
+    return __all__

@@ -1,0 +1,5 @@
+"""Running a model."""
+
+from .session import Session
+
+__all__ = ["Session"]

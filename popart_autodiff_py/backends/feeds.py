@@ -1,0 +1,83 @@
+"""Holds feeds to a model's declared inputs, which runtimes do only in part."""
+
+from typing import Any, Dict, Mapping, Tuple
+
+import numpy as np
+
+from ..errors import SessionError, did_you_mean
+from ..ir import types
+from ..ir.dims import Symbol
+from ..ir.types import TensorType
+from ..model import Model
+
+
+class FeedChecker:
+    def __init__(self, model: Model) -> None:
+        #: Those that are also weights are optional.
+        self.inputs = {each.name: types.from_proto(each.type) for each in model._proto.graph.input}
+        self._required = [name for name in self.inputs if name not in model.weights]
+
+    def __call__(self, feeds: Mapping[str, Any]) -> Dict[str, Any]:
+        """The feeds in the declared types. A named dimension must have one size in all of them."""
+        if not isinstance(feeds, Mapping):
+            raise SessionError(f"feeds is a dict by the inputs' names: {', '.join(self._required)}")
+        for name in feeds:
+            if name not in self.inputs:
+                raise SessionError(
+                    f"the model has no input '{name}'.{did_you_mean(str(name), self.inputs)}"
+                )
+        missing = [
+            f"'{name}' ({self.inputs[name]})"
+            for name in self._required
+            if name not in feeds and self.inputs[name].containers[:1] != ("optional",)
+        ]
+        if missing:
+            raise SessionError(f"feeds lacks {', '.join(missing)}")
+        sizes: Dict[Symbol, Tuple[int, str]] = {}
+        checked = {}
+        for name, value in feeds.items():
+            type = self.inputs[name]
+            if not type.containers:
+                value = as_array(name, value, type)
+                _check_shape(name, value.shape, type, sizes)
+            checked[name] = value
+        return checked
+
+
+def as_array(name: str, value: Any, type: TensorType) -> np.ndarray:
+    """Converts between floats, and to any type from integers that it can hold."""
+    dtype = types.numpy_dtype(type.dtype)
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise SessionError(f"input '{name}' is not an array: {error}") from None
+    if array.dtype == dtype or dtype.kind == "O":
+        return array
+    if (
+        array.dtype.kind in "biu"
+        or (array.dtype.kind == "f" and type.differentiable)
+        or not array.size
+    ):
+        converted = array.astype(dtype)
+        if type.differentiable or np.array_equal(converted, array):
+            return converted
+    raise SessionError(f"input '{name}' is {type}, which cannot hold the {array.dtype} given")
+
+
+def _check_shape(
+    name: str, shape: Tuple[int, ...], type: TensorType, sizes: Dict[Symbol, Tuple[int, str]]
+) -> None:
+    if type.shape is None or shape == type.shape:
+        return
+    if len(shape) != len(type.shape) or any(
+        isinstance(dim, int) and dim != size for dim, size in zip(type.shape, shape)
+    ):
+        raise SessionError(f"input '{name}' is {type}, but was given shape {list(shape)}")
+    for dim, size in zip(type.shape, shape):
+        if isinstance(dim, Symbol):
+            held, holder = sizes.setdefault(dim, (size, name))
+            if held != size:
+                raise SessionError(
+                    f"dimension '{dim.name}' is {held} in input '{holder}' but {size} in '{name}'; "
+                    "feed one size, or give the two dimensions different names"
+                )

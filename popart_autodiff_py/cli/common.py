@@ -1,0 +1,87 @@
+"""What the commands share: flags, output, and errors without tracebacks."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any, Dict, Iterable, List, Optional, Sequence, Union
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..errors import AutodiffError
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: click.echo(
+                f"Warning: {message}", err=True
+            )
+            try:
+                return super().invoke(ctx)
+            except AutodiffError as error:
+                raise click.ClickException(str(error)) from None
+            except MemoryError:
+                raise click.ClickException("out of memory") from None
+
+
+def _parse_shapes(_: click.Context, __: click.Parameter, given: Sequence[str]) -> Dict[str, Any]:
+    shapes: Dict[str, Union[int, List[Union[int, str]]]] = {}
+    for text in given:
+        name, equals, sizes = text.rpartition("=")
+        if not equals or not name:
+            raise click.BadParameter(f"'{text}' is not like x=8,3,224,224 or batch=8")
+        parts = [part.strip() for part in sizes.strip("[]()").split(",") if part.strip()]
+        if len(parts) == 1 and all(size.isdecimal() for size in parts[0].split("x")):
+            parts = parts[0].split("x")
+        shape = [int(part) if part.lstrip("-").isdecimal() else part for part in parts]
+        shapes[name] = shape[0] if sizes.isdecimal() else shape  # type: ignore[assignment]
+    return shapes
+
+
+def _none_if_empty(
+    _: click.Context, __: click.Parameter, names: Sequence[str]
+) -> Optional[List[str]]:
+    return list(names) or None
+
+
+def names_option(flag: str, help: str) -> Any:
+    return click.option(flag, multiple=True, metavar="NAME", callback=_none_if_empty, help=help)
+
+
+model_argument = click.argument("model", type=click.Path(path_type=Path))
+of_option = names_option("--of", "The tensor to differentiate; by default the float outputs.")
+wrt_option = names_option(
+    "--wrt", "A tensor or a glob to differentiate by; by default the weights. Repeatable."
+)
+shape_option = click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="NAME=SIZES",
+    callback=_parse_shapes,
+    help="Fix an input's shape (x=8,3,224,224) or a named dimension (batch=8). Repeatable.",
+)
+output_option = click.option(
+    "-o", "--output", required=True, type=click.Path(path_type=Path), help="The file to write."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+
+def print_json(report: Any) -> None:
+    click.echo(json.dumps(report, indent=2))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Cells are plain text, so a name with brackets is never taken for markup."""
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000
+    console.print(table)

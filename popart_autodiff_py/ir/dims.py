@@ -1,0 +1,195 @@
+"""Arithmetic on dimensions that may be symbolic.
+
+A symbolic dimension is a polynomial over atoms, each a non-negative integer, in a canonical form:
+two that compare equal are equal at run time. Two that do not may or may not be.
+"""
+
+import hashlib
+from typing import Dict, FrozenSet, Iterable, Optional, Tuple, Union
+
+Dim = Union[int, "Symbol"]
+_Terms = Dict[Tuple["_Atom", ...], int]
+
+_LONGEST_TEXT = 160
+_MOST_TERMS = 16
+
+
+class _Atom(str):
+    """A named dimension, or a function of dimensions that polynomials cannot express."""
+
+    function: str
+    arguments: Tuple[Dim, ...]
+    roots: FrozenSet[str]
+
+
+class Symbol:
+    __slots__ = ("terms", "text")
+
+    def __init__(self, terms: _Terms) -> None:
+        self.terms = dict(sorted(terms.items()))
+        self.text = " + ".join(
+            "*".join(atoms if factor == 1 and atoms else (str(factor), *atoms))
+            for atoms, factor in self.terms.items()
+        )
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Symbol) and self.text == other.text
+
+    def __add__(self, other: Dim) -> Dim:
+        terms = dict(self.terms)
+        for atoms, factor in _terms(other).items():
+            terms[atoms] = terms.get(atoms, 0) + factor
+        return _dim(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        terms: _Terms = {}
+        for left, a in self.terms.items():
+            for right, b in _terms(other).items():
+                atoms = tuple(sorted(left + right))
+                terms[atoms] = terms.get(atoms, 0) + a * b
+        if len(terms) > _MOST_TERMS or any(len(atoms) > _MOST_TERMS for atoms in terms):
+            raise OverflowError("the expression is too large to follow")
+        return _dim(terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, divisor: int) -> Dim:
+        """Rounds down. The divisor is positive."""
+        whole = _dim({atoms: factor // divisor for atoms, factor in self.terms.items()})
+        rest = _dim({atoms: factor % divisor for atoms, factor in self.terms.items()})
+        return whole if isinstance(rest, int) else whole + _applied("div", (rest, divisor))
+
+    @property
+    def roots(self) -> FrozenSet[str]:
+        """The named and fresh dimensions that it is made of."""
+        return frozenset().union(*(atom.roots for atoms in self.terms for atom in atoms))
+
+    @property
+    def name(self) -> Optional[str]:
+        """The model's own name for it, if it is just one named dimension."""
+        atom = _sole_atom(self)
+        return atom.function if atom and not atom.arguments and atom.function else None
+
+
+def _terms(dim: Dim) -> _Terms:
+    return dim.terms if isinstance(dim, Symbol) else {(): int(dim)}
+
+
+def _dim(terms: _Terms) -> Dim:
+    terms = {atoms: factor for atoms, factor in terms.items() if factor}
+    return Symbol(terms) if any(terms) else terms.get((), 0)
+
+
+def _atomic(text: str, function: str, arguments: Tuple[Dim, ...]) -> Symbol:
+    if len(text) > _LONGEST_TEXT:
+        text = "#" + hashlib.sha256(text.encode()).hexdigest()[:32]
+    atom = _Atom(text)
+    atom.function, atom.arguments = function, arguments
+    atom.roots = roots_of(arguments) if arguments else frozenset([text])
+    return Symbol({(atom,): 1})
+
+
+def _applied(function: str, arguments: Tuple[Dim, ...]) -> Symbol:
+    return _atomic(f"{function}({', '.join(map(str, arguments))})", function, arguments)
+
+
+def _sole_atom(dim: Dim) -> Optional[_Atom]:
+    (atoms, factor), *others = _terms(dim).items()
+    return atoms[0] if len(atoms) == 1 and factor == 1 and not others else None
+
+
+def _arguments_of(function: str, dim: Dim) -> Tuple[Dim, ...]:
+    atom = _sole_atom(dim)
+    return atom.arguments if atom and atom.arguments and atom.function == function else (dim,)
+
+
+def named(name: str) -> Symbol:
+    """The dimension that a model calls `name`. Quoting keeps "a + b" apart from a sum."""
+    return _atomic(name if name.isidentifier() else repr(name), name, ())
+
+
+def fresh(number: int) -> Symbol:
+    """A dimension that is known to equal no other."""
+    return _atomic(f"?{number}", "", ())
+
+
+def roots_of(dims: Iterable[object]) -> FrozenSet[str]:
+    return frozenset().union(*(dim.roots for dim in dims if isinstance(dim, Symbol)))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def is_non_negative(dim: Dim) -> bool:
+    """Whether it certainly is."""
+    return all(factor >= 0 for factor in _terms(dim).values())
+
+
+def quotient(a: Dim, b: Dim) -> Optional[Dim]:
+    """`a // b`, where neither is negative."""
+    if isinstance(b, int):
+        return a // b if b > 0 else None
+    (divisor_atoms, divisor), *others = b.terms.items()
+    terms: _Terms = {}
+    for atoms, factor in _terms(a).items():
+        left = list(atoms)
+        for atom in divisor_atoms:
+            if others or atom not in left or factor % divisor:
+                return 1 if a == b else _applied("div", (a, b))
+            left.remove(atom)
+        terms[tuple(left)] = factor // divisor
+    return None if others else _dim(terms)
+
+
+def minimum(a: Dim, b: Dim) -> Optional[Dim]:
+    if is_non_negative(b - a):
+        return a
+    if is_non_negative(a - b):
+        return b
+    if not (is_non_negative(a) and is_non_negative(b)):
+        return None
+    return _applied(
+        "min", tuple(sorted({*_arguments_of("min", a), *_arguments_of("min", b)}, key=str))
+    )
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """The size that two sizes broadcast to, given that they do."""
+    if a == b or b == 1:
+        return a
+    if a == 1 or isinstance(b, int):
+        return b
+    if isinstance(a, int):
+        return a
+    parts = {*_arguments_of("broadcast", a), *_arguments_of("broadcast", b)}
+    parts -= {part for part in parts if _is_capped(part, parts)}
+    return parts.pop() if len(parts) == 1 else _applied("broadcast", tuple(sorted(parts, key=str)))
+
+
+def _is_capped(dim: Dim, others: Iterable[Dim]) -> bool:
+    """Whether `dim` is min(n, c), with c above 1 and n among `others`.
+
+    That broadcasts with n only by being n, as position ids do that are sliced from a table.
+    """
+    cap, *rest = sorted(_arguments_of("min", dim), key=lambda part: isinstance(part, Symbol))
+    return isinstance(cap, int) and cap > 1 and len(rest) == 1 and rest[0] in others

@@ -1,0 +1,162 @@
+"""Infers each distinct use of an op once."""
+
+import contextlib
+import itertools
+import math
+from typing import Any, Dict, List, Optional, Sequence, Tuple
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.defs import OpSchema
+
+from ...errors import ModelError
+from .. import attributes, dims, types
+from ..dims import Symbol
+from ..types import UNKNOWN, TensorType
+from .signature import CONTENT_FUNCTIONS, SHAPE_FUNCTIONS, Signature, UnknownError
+
+Inputs = Tuple[Optional[TensorType], ...]
+Outputs = Tuple[TensorType, ...]
+
+#: ONNX demands a subgraph to check these, and the passes infer them from the graph itself.
+_CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
+#: What a model that cannot run makes our own functions raise. The runtime reports such a model.
+_NO_ANSWER = (UnknownError, ArithmeticError, IndexError, KeyError, TypeError, ValueError)
+
+
+class Inference:
+    def __init__(self, opsets: Dict[str, int]) -> None:
+        self.opsets = opsets
+        self._known: Dict[Tuple[Any, ...], Tuple[Outputs, bool]] = {}
+        self._numbers = itertools.count()
+
+    def schema(self, domain: str, op_type: str) -> Optional[OpSchema]:
+        return attributes.find_schema(domain, op_type, self.opsets.get(domain, 1))
+
+    def fresh(self) -> Symbol:
+        return dims.fresh(next(self._numbers))
+
+    def complete(self, type: TensorType) -> TensorType:
+        """Gives each unknown dimension a symbol. A container's may differ between its elements."""
+        if type.containers or type.shape is None or None not in type.shape:
+            return type
+        return type.map_dims(lambda dim: self.fresh() if dim is None else dim)
+
+    def infer(self, domain: str, op_type: str, blob: bytes, inputs: Inputs, count: int) -> Outputs:
+        """Raises `ModelError` if ONNX finds the op invalid."""
+        key = (op_type, blob, inputs, count, domain, self.opsets[""])
+        found = self._known.get(key)
+        if found is None:
+            outputs = self._infer(domain, op_type, blob, inputs, count)
+            found = self._known[key] = outputs, any(None in (t.shape or ()) for t in outputs)
+        outputs, has_unknown = found
+        return tuple(map(self.complete, outputs)) if has_unknown else outputs
+
+    def _infer(self, domain: str, op_type: str, blob: bytes, inputs: Inputs, count: int) -> Outputs:
+        schema = self.schema(domain, op_type)
+        outputs = [UNKNOWN] * count
+        if schema and op_type not in _CONTROL_FLOW:
+            if any(type is not None and not type.dtype for type in inputs):
+                return _fixed_dtypes(schema, count)
+            outputs = self._ask_onnx(schema, blob, inputs, count)
+        signature = Signature(op_type, attributes.decode(schema, blob), inputs, tuple(outputs))
+
+        if (domain, op_type) in SHAPE_FUNCTIONS:
+            with contextlib.suppress(*_NO_ANSWER):
+                found = _as_list(SHAPE_FUNCTIONS[domain, op_type](signature))
+                outputs[: len(found)] = map(_refined, outputs, found)
+        if (domain, op_type) in CONTENT_FUNCTIONS and outputs and _is_followed(outputs[0]):
+            with contextlib.suppress(*_NO_ANSWER):
+                signature = signature._replace(outputs=tuple(outputs))
+                found = _as_list(CONTENT_FUNCTIONS[domain, op_type](signature))
+                outputs[: len(found)] = map(_with_content, outputs, found)
+        return tuple(outputs)
+
+    def _ask_onnx(
+        self, schema: OpSchema, blob: bytes, inputs: Inputs, count: int
+    ) -> List[TensorType]:
+        node = onnx.NodeProto.FromString(blob)
+        node.op_type, node.domain = schema.name, schema.domain
+        node.output.extend(f"output {slot}" for slot in range(count))
+        symbols: Dict[str, Symbol] = {}
+
+        def name_of(symbol: Symbol) -> str:
+            symbols[symbol.text] = symbol
+            return symbol.text
+
+        protos, data = {}, {}
+        for slot, type in enumerate(inputs):
+            name = "" if type is None else f"input {slot}"
+            node.input.append(name)
+            if type is not None:
+                protos[name] = types.to_proto(type, name_of)
+                if type.is_constant:
+                    data[name] = numpy_helper.from_array(np.asarray(type.array()), name)
+        # ONNX's binding looks up even the empty name of an absent input.
+        protos[""] = onnx.TypeProto()
+        imports = [onnx.helper.make_opsetid(*each) for each in self.opsets.items()]
+        try:
+            found = onnx.shape_inference.infer_node_outputs(
+                schema, node, protos, data, opset_imports=imports
+            )
+        except Exception as error:  # ONNX's C++ raises many unrelated types.
+            if schema.deprecated:
+                return [UNKNOWN] * count
+            given = ", ".join("none" if type is None else str(type) for type in inputs)
+            reason = str(error).strip().splitlines()[0]
+            raise ModelError(f"{schema.name} of ({given}) is invalid: {reason}") from None
+        return [
+            types.from_proto(found[name], symbols.get) if name in found else fixed
+            for name, fixed in zip(node.output, _fixed_dtypes(schema, count))
+        ]
+
+
+def _fixed_dtypes(schema: OpSchema, count: int) -> Outputs:
+    """What an op gives whatever it is given, as a comparison gives bool."""
+    fixed = {frozenset({"tensor(bool)"}): types.BOOL, frozenset({"tensor(int64)"}): types.INT64}
+    formal = [TensorType(fixed.get(frozenset(each.types), 0)) for each in schema.outputs]
+    return tuple(formal[min(slot, len(formal) - 1)] for slot in range(count))
+
+
+def _as_list(found: Any) -> List[Any]:
+    return found if isinstance(found, list) else [found]
+
+
+def _refined(type: TensorType, found: Any) -> TensorType:
+    if found is None or isinstance(found, TensorType):
+        return found or type
+    before: Sequence[Any] = type.shape or ()
+    if len(before) == len(found):
+        found = [old if new is None else new for old, new in zip(before, found)]
+    if any(isinstance(dim, int) and dim < 0 for dim in found):
+        raise UnknownError
+    return type._replace(shape=tuple(found))
+
+
+def _is_followed(type: TensorType) -> bool:
+    return (
+        type.dtype in types.CONTENT_TYPES
+        and not type.containers
+        and type.is_static
+        and math.prod(type.shape or ()) <= types.MOST_CONTENT
+    )
+
+
+def _with_content(type: TensorType, found: Any) -> TensorType:
+    items = np.asarray(found, dtype=object).ravel().tolist()
+    if not _is_followed(type) or len(items) != math.prod(type.shape or ()):
+        return type
+    if items and all(item is None for item in items):
+        return type
+    dtype = types.numpy_dtype(type.dtype)
+
+    def stored(item: Any) -> Any:
+        if item is None or isinstance(item, Symbol):
+            return item if dtype.kind == "i" else None
+        if dtype.kind == "i" and not np.iinfo(dtype).min <= item <= np.iinfo(dtype).max:
+            return None
+        with np.errstate(over="ignore"):
+            return dtype.type(item).item()
+
+    return type._replace(content=tuple(map(stored, items)))

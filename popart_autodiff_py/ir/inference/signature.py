@@ -1,0 +1,84 @@
+"""What an inference function is given, and how it is registered."""
+
+from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Tuple, TypeVar
+
+import numpy as np
+
+from ..types import MOST_CONTENT, Shape, TensorType
+
+
+class UnknownError(Exception):
+    """Ends an inference function that needs what is not known."""
+
+
+class Signature(NamedTuple):
+    op_type: str
+    attrs: Mapping[str, Any]
+    inputs: Tuple[Optional[TensorType], ...]
+    #: What has been inferred so far.
+    outputs: Tuple[TensorType, ...]
+
+    def has(self, slot: int) -> bool:
+        return slot < len(self.inputs) and self.inputs[slot] is not None
+
+    def input(self, slot: int) -> TensorType:
+        found = self.inputs[slot] if slot < len(self.inputs) else None
+        if found is None:
+            raise UnknownError
+        return found
+
+    def shape(self, slot: int) -> Shape:
+        shape = self.input(slot).shape
+        if shape is None or None in shape:
+            raise UnknownError
+        return shape
+
+    def items(self, slot: int) -> List[Any]:
+        """The elements of an input, each a number, a symbol or None."""
+        content = self.input(slot).content
+        if content is not None:
+            return list(content)
+        shape = self.shape(slot)
+        if len(shape) > 1 or not self.input(slot).is_static or sum(shape) > MOST_CONTENT:
+            raise UnknownError
+        return [None] * (shape[0] if shape else 1)
+
+    def numbers(self, slot: int) -> List[Any]:
+        """The elements of an input that is a constant."""
+        if not self.input(slot).is_constant and self.input(slot).shape != (0,):
+            raise UnknownError
+        return self.items(slot)
+
+    def array(self, slot: int) -> np.ndarray:
+        """`items`, in the input's shape."""
+        return np.array(self.items(slot), dtype=object).reshape(self.shape(slot))
+
+
+Function = TypeVar("Function", bound=Callable[[Signature], Any])
+Table = Dict[Tuple[str, str], Callable[[Signature], Any]]
+
+SHAPE_FUNCTIONS: Table = {}
+CONTENT_FUNCTIONS: Table = {}
+
+
+def _registering(
+    table: Table, domain: str, op_types: Tuple[str, ...]
+) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        table.update({(domain, op_type): function for op_type in op_types})
+        return function
+
+    return register
+
+
+def infers(*op_types: str, domain: str = "") -> Callable[[Function], Function]:
+    """Registers a function that gives output 0's shape or `TensorType`, or a list of them.
+
+    A dimension of None leaves what ONNX inferred.
+    """
+    return _registering(SHAPE_FUNCTIONS, domain, op_types)
+
+
+def evaluates(*op_types: str) -> Callable[[Function], Function]:
+    """Registers a function that gives a small output 0's elements, or a list for each output."""
+    return _registering(CONTENT_FUNCTIONS, "", op_types)

@@ -1,0 +1,104 @@
+"""Makes sure that every op on a differentiated path has a rule, by decomposing those without."""
+
+from typing import Dict, List, Optional, Sequence, Set, Tuple
+
+from ... import _core
+from ...core import Activity, Graph, Op, Tensor
+from ...errors import UnsupportedError
+from ...ir import traits
+from ...ir.op_view import OpView, Replacement, rewrite
+from ...rules import registry
+from ...rules.registry import Key, Rule
+from ..function_bodies import expand_body
+from ..program import Program
+
+
+def rule_for(program: Program, op: Op) -> Optional[Rule]:
+    key = (op.domain, op.op_type)
+    found = registry.RULES.get(key)
+    return program.rules[key] if _is_overridden(program, op) else found
+
+
+def _is_overridden(program: Program, op: Op) -> bool:
+    """A replaced rule is for the model's ops. Ops grown from it keep their true derivatives."""
+    key = (op.domain, op.op_type)
+    return key in program.rules and not (op.origin and traits.is_standard(*key))
+
+
+def follows_callees(program: Program, op: Op) -> bool:
+    key = (op.domain, op.op_type)
+    is_call = key in program.functions or traits.is_call(*key)
+    return is_call and bool(op.callees) and rule_for(program, op) is None
+
+
+def cover(
+    program: Program, graph: Graph, wrt: Sequence[Tensor], of: Sequence[Tensor], given: Set[str]
+) -> None:
+    """Raises one error that lists every op with no gradient. Graphs in `given` have theirs."""
+    walk = _Walk(program, given)
+    walk.decompose(graph, wrt, of)
+    while walk.changed:  # What a callee now does may have changed what is active in its caller.
+        walk = _Walk(program, given)
+        walk.decompose(graph, wrt, of)
+    if walk.missing:
+        raise UnsupportedError(_describe(walk.missing))
+
+
+class _Walk:
+    def __init__(self, program: Program, given: Set[str]) -> None:
+        self._program, self._given = program, given
+        self._seen: Set[Tuple[Graph, Tuple[int, ...], Tuple[int, ...]]] = set()
+        self.missing: Dict[Key, Dict[str, None]] = {}
+        self.changed = False
+
+    def decompose(self, graph: Graph, wrt: Sequence[Tensor], of: Sequence[Tensor]) -> None:
+        doubtful = {
+            key[1]
+            for key in _core.op_kinds(graph)
+            if key in registry.DECOMPOSITIONS
+            or (key not in registry.RULES and key not in registry.NOT_DIFFERENTIABLE)
+        } - {"Constant"}
+        if not doubtful:
+            return
+        activity = Activity(graph, list(wrt), list(of))
+        for op in _core.ops_of_type(graph, doubtful):
+            if not activity.is_active_op(op) or _is_overridden(self._program, op):
+                continue
+            if traits.modified_input(op.domain, op.op_type) is not None:
+                continue  # The core refuses it, and says why.
+            if follows_callees(self._program, op):
+                self._enter(op, activity)
+            elif rewrite(op, self._program.inference, self._expansion):
+                self.changed = True
+            elif rule_for(self._program, op) is None:
+                self.missing.setdefault((op.domain, op.op_type), {})[str(op)] = None
+
+    def _enter(self, op: Op, activity: Activity) -> None:
+        for subgraph, callee in enumerate(op.callees):
+            inputs, outputs = activity.callee_use(op, subgraph)
+            use = (callee.graph, tuple(inputs), tuple(outputs))
+            if inputs and use not in self._seen and callee.graph.id not in self._given:
+                self._seen.add(use)
+                ends = callee.graph.inputs, callee.graph.outputs
+                self.decompose(
+                    callee.graph, [ends[0][i] for i in inputs], [ends[1][i] for i in outputs]
+                )
+
+    def _expansion(self, op: OpView) -> Replacement:
+        key = (op.op.domain, op.op_type)
+        decomposition = registry.DECOMPOSITIONS.get(key)
+        found = decomposition.function(op) if decomposition else None
+        if found is None and key not in registry.RULES:
+            return expand_body(self._program, op)
+        return found
+
+
+def _describe(missing: Dict[Key, Dict[str, None]]) -> str:
+    lines: List[str] = ["no gradient rule for ops that a gradient has to pass through:"]
+    for _, found in sorted(missing.items()):
+        lines += [f"  {where}" for where in found]
+    lines.append(
+        "Write a rule with @pad.rule, cut the path with stop_gradient, or leave the tensors "
+        "before them out of wrt."
+    )
+    return "\n".join(lines)

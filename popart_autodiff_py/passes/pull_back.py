@@ -1,0 +1,69 @@
+"""Reverse mode within one graph: the backward graph is grown, stitched and joined to it."""
+
+from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence
+
+from ..core import (
+    Activity,
+    BwdGraphInfo,
+    ExpectedConnectionType,
+    Graph,
+    StitchStrategy,
+    Tensor,
+)
+from ..ir import arrays, control_flow
+from ..ir.builder import Value
+from .autodiff import Autodiff
+from .autodiff.coverage import cover
+from .program import Program
+
+
+def covered_activity(program: Program, wrt: Sequence[Tensor], of: Sequence[Tensor]) -> Activity:
+    """What is active once each op on the way has a rule or has been decomposed."""
+    graph = of[0].graph
+    cover(program, graph, wrt, of, set())
+    return Activity(graph, list(wrt), list(of))
+
+
+class Backward(NamedTuple):
+    """A backward graph, which may read any tensor of its forward graph."""
+
+    graph: Graph
+    info: BwdGraphInfo
+    wrt: Sequence[Tensor]
+
+    def emit(self, seeds: Mapping[Tensor, Value]) -> List[Value]:
+        """Copies it into the graph being built. A gradient with no path is zeros."""
+        found: Dict[str, Value] = {}
+        if self.info.bwd_graph_id:
+            arguments = [
+                Value(tensor) if each.type == ExpectedConnectionType.Fwd else seeds[tensor]
+                for each in self.info.expected_inputs
+                for tensor in [self.graph.tensor(each.fwd_id)]
+            ]
+            results = control_flow.inline(self.graph.ir.graph(self.info.bwd_graph_id), arguments)
+            found = {each.fwd_id: value for each, value in zip(self.info.expected_outputs, results)}
+        return [
+            found[tensor.name] if tensor.name in found else arrays.zeros_like(Value(tensor))
+            for tensor in self.wrt
+        ]
+
+
+def backward(
+    program: Program,
+    of: Sequence[Tensor],
+    wrt: Sequence[Tensor],
+    strategy: StitchStrategy,
+    *,
+    is_loss: bool = False,
+    top_strategy: Optional[StitchStrategy] = None,
+) -> Backward:
+    """A loss is seeded with ones, and takes no seed later."""
+    graph, activity = of[0].graph, covered_activity(program, wrt, of)
+    required = [tensor.name for tensor in wrt if activity.is_active(tensor)]
+    if not required:
+        return Backward(graph, BwdGraphInfo(), wrt)
+    provided, loss = ([], of[0]) if is_loss else ([tensor.name for tensor in of], None)
+    autodiff = Autodiff(program)
+    info = autodiff.unstitched(graph, provided, required, {}, strategy, loss)
+    info = autodiff.stitch_in_place(graph, info, top_strategy or strategy)
+    return Backward(graph, info, wrt)

@@ -1,0 +1,73 @@
+"""Removes dead and repeated work. Float tensors of the forward pass keep their names."""
+
+from typing import Dict, Tuple
+
+from .. import _core
+from ..core import Graph, Tensor
+from ..ir.builder import Size, Value, ops
+from ..ir.dims import Symbol
+from ..ir.inference import Inference
+from ..ir.op_view import OpView, Replacement, rewrite
+from .manager import Pass
+from .program import Program
+
+
+def _read_shapes_early(graph: Graph, inference: Inference) -> None:
+    """Has backward ops take each symbolic size from the first tensor that has it.
+
+    No activation is then kept, or computed at all, only for its shape.
+    """
+    readers = [op for op in _core.ops_of_type(graph, {"Shape"}) if op.origin and not op.domain]
+    if not readers:
+        return
+    sources: Dict[Symbol, Tuple[Tensor, int]] = {}
+    for tensor in (*graph.inputs, *(t for op in graph.schedule() for t in op.outputs if t)):
+        type = Value(tensor).type
+        for axis, size in enumerate(() if type.containers else type.shape or ()):
+            if isinstance(size, Symbol):
+                sources.setdefault(size, (tensor, axis))
+
+    def size_of(size: object) -> Size:
+        if not isinstance(size, Symbol):
+            return int(size)  # type: ignore[call-overload]
+        tensor, axis = sources[size]
+        return Value(tensor).dim(axis)
+
+    def from_sources(op: OpView) -> Replacement:
+        sizes = op.y.type.content
+        if not sizes or not all(isinstance(size, int) or size in sources for size in sizes):
+            return None
+        if all(isinstance(size, int) or sources[size][0] is op.x.tensor for size in sizes):
+            return None
+        return ops.Identity([size_of(size) for size in sizes])
+
+    for op in readers:
+        rewrite(op, inference, from_sources)
+
+
+def _skip_identities(graph: Graph) -> None:
+    for op in _core.ops_of_type(graph, {"Identity"}):
+        (source,), (result,) = op.inputs, op.outputs
+        if not op.origin or op.domain or source is None or result is None:
+            continue
+        producer = source.producer
+        if not result.is_graph_output:
+            graph.replace_uses(result, source)
+        elif producer is not None and producer.origin and not source.is_graph_output:
+            graph.erase_op(op)
+            graph.transfer_producer(source, result)
+
+
+def simplify_graph(graph: Graph, inference: Inference) -> None:
+    _core.remove_dead(graph)
+    _read_shapes_early(graph, inference)
+    _skip_identities(graph)
+    _core.merge_repeated(graph)
+
+
+def _simplify(program: Program) -> None:
+    for graph in program.graphs():
+        simplify_graph(graph, program.inference)
+
+
+SIMPLIFY = Pass("simplify", _simplify, requires=("typed",))

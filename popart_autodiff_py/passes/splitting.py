@@ -1,0 +1,80 @@
+"""The forward and the backward pass as two models."""
+
+from typing import Dict, NamedTuple
+
+from .. import _core
+from ..core import BwdGraphInfo, ExpectedConnectionType, Graph
+from ..model import Model
+from .autodiff import Autodiff
+from .exporting import export
+from .grow import Growth
+from .manager import Pass
+from .program import Program
+from .simplify import simplify_graph
+
+
+class SplitModels(NamedTuple):
+    """`info` describes the inputs and outputs of `backward`, in order.
+
+    An input of type Fwd has the name of an input, a weight or an output of `forward`. The weights
+    among them have their values as defaults, and need be fed only once they have changed.
+    """
+
+    forward: Model
+    backward: Model
+    info: BwdGraphInfo
+
+
+class Splitter:
+    """Its `grow` pass takes the place of the usual one, and `models` exports the two graphs."""
+
+    def __init__(self) -> None:
+        self._info = BwdGraphInfo()
+        self.grow = Pass("grow_gradients", self._grow, ("opset_18", "typed"), ("grown",))
+
+    def _grow(self, program: Program) -> None:
+        growth, graph = Growth(program), program.graph
+        provided, required = ([tensor.name for tensor in each] for each in (growth.of, growth.wrt))
+        infos = Autodiff(program).apply(graph.id, provided, required, None, growth.request.stitch)
+        self._info = infos[graph.id]
+
+    def models(self, program: Program) -> SplitModels:
+        bwd = program.ir.graph(self._info.bwd_graph_id)
+        derivatives, program.derivatives = program.derivatives, {}
+        forward = export(program)
+        program.derivatives = {**derivatives, **self._name_ends(program, bwd)}
+        for graph in _core.reachable_graphs(bwd):
+            simplify_graph(graph, program.inference)
+        program.overridable.update(program.weights)
+        return SplitModels(forward, export(program, bwd), self._info)
+
+    def _name_ends(self, program: Program, bwd: Graph) -> Dict[str, Dict[str, str]]:
+        def named(name: str) -> str:
+            holder = bwd.find(name)
+            if holder is not None:
+                bwd.rename(holder, bwd.unique_name(f"pad_{name}"))
+            return name
+
+        def gradient_name(fwd_id: str) -> str:
+            name, suffix = f"{fwd_id}_grad", 1
+            while program.graph.find(name) is not None or name in seeds.values():
+                suffix += 1
+                name = f"{fwd_id}_grad{suffix}"
+            return name
+
+        seeds: Dict[str, str] = {}
+        for tensor, each in zip(bwd.inputs, self._info.expected_inputs):
+            name = each.fwd_id
+            if each.type == ExpectedConnectionType.FwdGrad:
+                name = seeds[each.fwd_id] = gradient_name(each.fwd_id)
+            bwd.rename(tensor, named(name))
+        gradients = {
+            each.fwd_id: gradient_name(each.fwd_id) for each in self._info.expected_outputs
+        }
+        stamp = program.ir.stamp(bwd.id, b"")
+        outputs = [bwd.emit("Identity", [tensor], [tensor.type])[0] for tensor in bwd.outputs]
+        program.ir.stamp(*stamp)
+        for tensor, name in zip(outputs, gradients.values()):
+            bwd.rename(tensor, named(name))
+        bwd.outputs = outputs
+        return {"seeds": seeds, "gradients": gradients}

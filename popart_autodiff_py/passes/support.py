@@ -1,0 +1,64 @@
+"""How each type of op is differentiated."""
+
+from typing import Any, Dict, Iterable
+
+import onnx
+
+from .. import _core
+from ..ir import attributes, traits
+from ..model import ModelSource
+from ..rules import registry
+from ..rules.registry import Key
+from .function_bodies import has_body
+from .pipeline import prepare
+
+UNSUPPORTED = "none"
+NOT_DIFFERENTIABLE = "not differentiable"
+#: They are replaced when the opset is raised.
+_SUPERSEDED = {"Scatter": "ScatterElements", "Upsample": "Resize"}
+
+
+def support_of(key: Key, opset: int) -> str:
+    domain, op_type = key
+    if not domain and op_type in _SUPERSEDED:
+        return f"as {_SUPERSEDED[op_type]}"
+    if key in registry.RULES:
+        return "rule"
+    if key in registry.DECOMPOSITIONS:
+        return "decomposition"
+    if traits.is_call(*key):
+        return "called graph"
+    schema = attributes.find_schema(domain, op_type, opset)
+    if key in registry.NOT_DIFFERENTIABLE or (schema and not _has_floats_at_both_ends(schema)):
+        return NOT_DIFFERENTIABLE
+    return "function body" if has_body(schema) else UNSUPPORTED
+
+
+def _has_floats_at_both_ends(schema: Any) -> bool:
+    def has_float(parameters: Iterable[Any]) -> bool:
+        return any("(float)" in type for each in parameters for type in each.types)
+
+    return has_float(schema.inputs) and has_float(schema.outputs)
+
+
+def support_table() -> Dict[str, str]:
+    standard = {("", each.name) for each in onnx.defs.get_all_schemas() if not each.domain}
+    others = {
+        key
+        for key in (*registry.RULES, *registry.DECOMPOSITIONS, *registry.NOT_DIFFERENTIABLE)
+        if key[0]
+    }
+    keys = sorted({*standard, *others, (traits.GRAPHCORE, "Call")})
+    opset = onnx.defs.onnx_opset_version()
+    return {registry.spelled(key): support_of(key, opset) for key in keys}
+
+
+def model_support(model: ModelSource) -> Dict[str, str]:
+    program = prepare(model)
+    keys = sorted({kind for graph in program.graphs() for kind in _core.op_kinds(graph)})
+    return {
+        registry.spelled(key): "called graph"
+        if key in program.functions
+        else support_of(key, program.opsets.get(key[0], 1))
+        for key in keys
+    }

@@ -1,0 +1,107 @@
+"""Activation functions. At kinks they do what PyTorch does."""
+
+import math
+
+from ..ir import arrays
+from ..ir.builder import Value, ops
+from ..ir.op_view import OpView
+from .applying import Gradients
+from .registry import rule
+
+
+@rule("Relu")
+def relu(op: OpView, g: Value) -> Gradients:
+    return ops.Where(op.y > 0, g, 0)
+
+
+@rule("LeakyRelu")
+def leaky_relu(op: OpView, g: Value) -> Gradients:
+    return ops.Where(op.x > 0, g, g * op.attrs["alpha"])
+
+
+@rule("PRelu", broadcasts=True)
+def prelu(op: OpView, g: Value) -> Gradients:
+    x, slope = op.inputs
+    return lambda: ops.Where(x > 0, g, g * slope), lambda: ops.Where(x > 0, 0, g * x)
+
+
+@rule("ThresholdedRelu")
+def thresholded_relu(op: OpView, g: Value) -> Gradients:
+    return ops.Where(op.x > op.attrs["alpha"], g, 0)
+
+
+@rule("Elu", "Selu", "Celu")
+def exponential_linear(op: OpView, g: Value) -> Gradients:
+    x, alpha, gamma = op.x, op.attrs["alpha"], op.attrs.get("gamma", 1)
+    # Clamped, so that the branch that is not taken cannot overflow into a second derivative.
+    negative = ops.Where(x > 0, 0, x)
+    slope = (
+        ops.Exp(negative / alpha) if op.op_type == "Celu" else ops.Exp(negative) * (alpha * gamma)
+    )
+    return g * ops.Where(x > 0, gamma, slope)
+
+
+@rule("Sigmoid")
+def sigmoid(op: OpView, g: Value) -> Gradients:
+    y = op.y
+    return g * (y * (1 - y))
+
+
+@rule("HardSigmoid")
+def hard_sigmoid(op: OpView, g: Value) -> Gradients:
+    return ops.Where((op.y > 0) & (op.y < 1), g * op.attrs["alpha"], 0)
+
+
+@rule("HardSwish")
+def hard_swish(op: OpView, g: Value) -> Gradients:
+    x = op.x
+    return ops.Where(x <= -3, 0, ops.Where(x < 3, g * (x / 3 + 0.5), g))
+
+
+@rule("Softplus")
+def softplus(op: OpView, g: Value) -> Gradients:
+    return g * ops.Sigmoid(op.x)
+
+
+@rule("Softsign")
+def softsign(op: OpView, g: Value) -> Gradients:
+    denominator = 1 + ops.Abs(op.x)
+    return g / (denominator * denominator)
+
+
+def gelu_slope(x: Value) -> Value:
+    density = ops.Exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return ops.Erf(x * math.sqrt(0.5)) * 0.5 + 0.5 + x * density
+
+
+def tanh_gelu_slope(x: Value) -> Value:
+    scale, cubic, square = math.sqrt(2 / math.pi), 0.044715, x * x
+    t = ops.Tanh(x * (square * (scale * cubic) + scale))
+    return (1 + t) * (0.5 + (1 - t) * x * (square * (1.5 * scale * cubic) + 0.5 * scale))
+
+
+@rule("Gelu")
+def gelu(op: OpView, g: Value) -> Gradients:
+    slope = tanh_gelu_slope if op.attrs["approximate"] == "tanh" else gelu_slope
+    return g * arrays.cast(slope(arrays.widen(op.x)), g.dtype)
+
+
+@rule("Softmax")
+def softmax(op: OpView, g: Value) -> Gradients:
+    y = op.y
+    return y * (g - arrays.reduce_sum(g * y, [op.attrs["axis"]], keepdims=True))
+
+
+@rule("LogSoftmax")
+def log_softmax(op: OpView, g: Value) -> Gradients:
+    return g - ops.Exp(op.y) * arrays.reduce_sum(g, [op.attrs["axis"]], keepdims=True)
+
+
+@rule("Dropout", no_gradient=[1])
+def dropout(op: OpView, g: Value) -> Gradients:
+    ratio, training = op.input(1), op.input(2)
+    if training is None or training.type.content == (False,):
+        return g
+    kept = ops.Where(op.output(1), g, 0)
+    dropped = kept * (2 if ratio is None else arrays.cast(1 / (1 - ratio), g.dtype))
+    return dropped if training.type.content == (True,) else ops.Where(training, dropped, g)

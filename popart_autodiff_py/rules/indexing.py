@@ -1,0 +1,76 @@
+"""The Gather and Scatter families. Repeated indices accumulate."""
+
+from typing import Optional
+
+from ..errors import UnsupportedError
+from ..ir import arrays, types
+from ..ir.builder import Value, ops
+from ..ir.op_view import OpView
+from .applying import Gradients
+from .registry import rule
+from .views import scatter_along
+
+
+@rule("Gather")
+def gather(op: OpView, g: Value) -> Gradients:
+    x, indices = op.inputs
+    axis = op.attrs["axis"] % x.rank
+    size = x.dim(axis)
+    if indices.rank == 0:
+        index = ops.Unsqueeze(arrays.cast(indices, types.INT64), [0])
+        before = ops.Where(index < 0, index + size, index)
+        return arrays.pad_axis(ops.Unsqueeze(g, [axis]), axis, before, size - 1 - before)
+    if indices.rank > 1:
+        count, sizes = arrays.product(indices.dims), x.dims
+        g = arrays.reshape(g, [*sizes[:axis], count, *sizes[axis + 1 :]])
+        indices = arrays.reshape(indices, [count])
+    return scatter_along(g, indices, axis, size)
+
+
+@rule("GatherElements")
+def gather_elements(op: OpView, g: Value) -> Gradients:
+    x, indices = op.inputs
+    return arrays.scatter_into_zeros(arrays.shape_of(x), indices, g, op.attrs["axis"])
+
+
+def row_indices(x: Value, indices: Value, batch_dims: int = 0) -> Value:
+    """ND indices as one vector, into `x` with the axes that they index flattened."""
+    depth = indices.shape[-1]
+    if not isinstance(depth, int):
+        raise UnsupportedError(
+            f"the last dimension of {indices} is not static; fix it with shapes= (--shape)"
+        )
+    sizes, rank = x.dims, indices.rank - 1
+    leading = indices.dims[:-1]
+    rows = arrays.full(leading, 0, types.INT64)
+    for axis in range(batch_dims + depth):
+        if axis < batch_dims:
+            index = arrays.along(arrays.arange(sizes[axis]), axis, rank)
+        else:
+            index = ops.Gather(indices, axis - batch_dims, axis=-1)
+            index = ops.Where(index < 0, index + arrays.scalar(sizes[axis]), index)
+        rows = rows * arrays.scalar(sizes[axis]) + index
+    return arrays.reshape(rows, [arrays.product(leading)])
+
+
+@rule("GatherND")
+def gather_nd(op: OpView, g: Value) -> Gradients:
+    x, indices = op.inputs
+    rows = row_indices(x, indices, op.attrs["batch_dims"])
+    cut, sizes = op.attrs["batch_dims"] + indices.shape[-1], x.dims
+    flat = arrays.reshape(g, [rows.dim(0), arrays.product(sizes[cut:])])
+    return arrays.reshape_like(scatter_along(flat, rows, 0, arrays.product(sizes[:cut])), x)
+
+
+@rule("ScatterElements")
+def scatter_elements(op: OpView, g: Value) -> Gradients:
+    _, indices, updates = op.inputs
+    axis, reduction = op.attrs["axis"], op.attrs["reduction"]
+    if reduction != "add":
+        raise UnsupportedError(f"its reduction '{reduction}' has no gradient yet")
+    return g, None, lambda: ops.GatherElements(g, indices, axis=axis).assume(updates.type)
+
+
+@rule("TopK")
+def top_k(op: OpView, g: Value, _: Optional[Value] = None) -> Gradients:
+    return arrays.scatter_into_zeros(arrays.shape_of(op.x), op.output(1), g, op.attrs["axis"])

@@ -1,0 +1,120 @@
+"""Reductions, over axes that are constants or arrive at run time."""
+
+from typing import List, Optional
+
+from ..ir import arrays
+from ..ir.builder import Value, ops
+from ..ir.op_view import OpView
+from .applying import Gradients
+from .arithmetic import is_extremum
+from .registry import rule
+
+
+class _Reduction:
+    def __init__(self, op: OpView) -> None:
+        self._op = op
+        self._given = op.input(1)
+        #: None where they are only known at run time.
+        self.axes: Optional[List[int]] = None
+        known = self._given.constant if self._given is not None else None
+        if (
+            self._given is None
+            or self._given.type.shape == (0,)
+            or (known is not None and not known.size)
+        ):
+            is_noop = op.attrs["noop_with_empty_axes"]
+            self.axes = [] if is_noop else list(range(op.x.rank))
+        elif known is not None:
+            self.axes = sorted({int(axis) % op.x.rank for axis in known.ravel()})
+
+    def kept(self, reduced: Value) -> Value:
+        """A value of the output's shape, made to broadcast against the input."""
+        if self._op.attrs["keepdims"]:
+            return reduced
+        if self.axes is None:
+            return arrays.reshape(reduced, ops.Shape(self.again("ReduceSum", self._op.x)))
+        is_leading = self.axes == list(range(len(self.axes)))
+        return reduced if is_leading else arrays.unsqueeze(reduced, self.axes)
+
+    def again(self, op_type: str, value: Value) -> Value:
+        """The same axes of another value, reduced and kept."""
+        noop = self._op.attrs["noop_with_empty_axes"]
+        return ops(op_type, value, self._given, keepdims=1, noop_with_empty_axes=noop)[0]
+
+    def count(self, dtype: int) -> Value:
+        x = self._op.x
+        if self.axes is None:
+            return arrays.cast(ops.Size(x) // ops.Max(ops.Size(self._op.y), 1), dtype)
+        return arrays.scalar(arrays.product(x.dim(axis) for axis in self.axes), dtype)
+
+
+@rule("ReduceSum")
+def reduce_sum(op: OpView, g: Value) -> Gradients:
+    return arrays.expand_like(_Reduction(op).kept(g), op.x)
+
+
+@rule("ReduceMean")
+def reduce_mean(op: OpView, g: Value) -> Gradients:
+    reduction, wide = _Reduction(op), arrays.widen(g)
+    share = arrays.cast(wide / reduction.count(wide.dtype), g.dtype)
+    return arrays.expand_like(reduction.kept(share), op.x)
+
+
+@rule("ReduceSumSquare")
+def reduce_sum_square(op: OpView, g: Value) -> Gradients:
+    return _Reduction(op).kept(g * 2) * op.x
+
+
+@rule("ReduceL1")
+def reduce_l1(op: OpView, g: Value) -> Gradients:
+    return _Reduction(op).kept(g) * ops.Sign(op.x)
+
+
+@rule("ReduceL2")
+def reduce_l2(op: OpView, g: Value) -> Gradients:
+    """Zero where the norm is."""
+    is_zero = ops.Equal(op.y, 0)
+    return _Reduction(op).kept(ops.Where(is_zero, 0, g / ops.Where(is_zero, 1, op.y))) * op.x
+
+
+@rule("ReduceLogSum")
+def reduce_log_sum(op: OpView, g: Value) -> Gradients:
+    return arrays.expand_like(_Reduction(op).kept(g * ops.Exp(-op.y)), op.x)
+
+
+@rule("ReduceLogSumExp")
+def reduce_log_sum_exp(op: OpView, g: Value) -> Gradients:
+    """Zero where every element is minus infinity."""
+    reduction = _Reduction(op)
+    y = ops.Where(ops.Equal(op.y, float("-inf")), 0, op.y)
+    return reduction.kept(g) * ops.Exp(op.x - reduction.kept(y))
+
+
+@rule("ReduceMax", "ReduceMin")
+def reduce_extremum(op: OpView, g: Value) -> Gradients:
+    """Ties share the gradient equally."""
+    reduction, wide = _Reduction(op), arrays.widen(g)
+    hits = is_extremum(op.x, reduction.kept(op.y))
+    share = reduction.kept(wide) / reduction.again("ReduceSum", arrays.cast(hits, wide.dtype))
+    return ops.Where(hits, arrays.cast(share, g.dtype), 0)
+
+
+@rule("ReduceProd")
+def reduce_prod(op: OpView, g: Value) -> Gradients:
+    """The product of the others, without dividing by a zero."""
+    reduction, x = _Reduction(op), arrays.widen(op.x)
+    is_zero = ops.Equal(x, 0)
+    flags, nonzero = arrays.cast(is_zero, x.dtype), ops.Where(is_zero, 1, x)
+    other_zeros = reduction.again("ReduceSum", flags) - flags
+    # Where one other is zero, it stays as a factor, so that second derivatives see it.
+    zeros = ops.Where(is_zero, x, 0)
+    sole_zero = reduction.again("ReduceSum", zeros) - zeros
+    factor = ops.Where(other_zeros < 0.5, 1, ops.Where(other_zeros < 1.5, sole_zero, 0))
+    others = reduction.again("ReduceProd", nonzero) / nonzero * factor
+    return reduction.kept(g) * arrays.cast(others, g.dtype)
+
+
+@rule("CumSum")
+def cumulative_sum(op: OpView, g: Value) -> Gradients:
+    attrs = {"exclusive": op.attrs["exclusive"], "reverse": not op.attrs["reverse"]}
+    return arrays.cast(ops.CumSum(arrays.widen(g), op.inputs[1], **attrs), g.dtype)

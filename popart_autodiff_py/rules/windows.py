@@ -1,0 +1,123 @@
+"""The geometry of a sliding window, and the two gradients of a convolution over it."""
+
+from typing import List, NamedTuple, Sequence, Tuple
+
+from ..ir import arrays
+from ..ir.builder import Size, Value, ops
+from ..ir.op_view import OpView
+
+
+def _known(size: Size) -> Size:
+    """An int where the size is static."""
+    if isinstance(size, Value) and size.type.is_constant and size.type.content:
+        return size.type.content[0]
+    return size
+
+
+def _at_least_zero(size: Size) -> Size:
+    return max(size, 0) if isinstance(size, int) else _known(ops.Max(size, 0))
+
+
+class Window(NamedTuple):
+    """Windows slide over an image, and the first starts `before` its first element."""
+
+    kernel: Sequence[Size]
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    before: Sequence[Size]
+    group: int
+
+    def covered(self, counts: Sequence[Size]) -> List[Size]:
+        """How much so many windows span on each axis."""
+        return [
+            (count - 1) * stride + ((size - 1) * dilation + 1)
+            for count, size, stride, dilation in zip(
+                counts, self.kernel, self.strides, self.dilations
+            )
+        ]
+
+    def after(self, image: Sequence[Size], counts: Sequence[Size]) -> List[Size]:
+        """How far the last window ends past the image. It is negative where it ends short."""
+        return [
+            _known(c - b - size) for c, b, size in zip(self.covered(counts), self.before, image)
+        ]
+
+
+def window_of(op: OpView, kernel: Sequence[Size], image: Value, windows: Value) -> Window:
+    """`windows` has an element for each window on `image`."""
+    count, attrs = len(kernel), op.attrs
+    strides, dilations = (attrs.get(name) or [1] * count for name in ("strides", "dilations"))
+    mode = attrs["auto_pad"]
+    before = attrs["pads"][:count] if attrs.get("pads") and mode == "NOTSET" else [0] * count
+    window = Window(kernel, strides, dilations, before, attrs.get("group", 1))
+    if not mode.startswith("SAME") and not attrs.get("output_shape"):
+        return window
+    totals = window._replace(before=[0] * count).after(image.dims[2:], windows.dims[2:])
+    totals = [t + extra for t, extra in zip(totals, attrs.get("output_padding") or [0] * count)]
+    # The odd one of the padding goes at the end only for SAME_UPPER.
+    odd = 0 if mode == "SAME_UPPER" else 1
+    return window._replace(before=[_known((_at_least_zero(total) + odd) // 2) for total in totals])
+
+
+def _fit(x: Value, before: Sequence[Size], after: Sequence[Size]) -> Value:
+    """Pads the spatial axes, or crops them where the amount is negative."""
+    x = arrays.pad(x, [_at_least_zero(b) for b in before], [_at_least_zero(a) for a in after])
+    for axis, (start, end) in enumerate(zip(before, after), 2):
+        start, end = _at_least_zero(-start), _at_least_zero(-end)
+        x = arrays.slice_axis(x, axis, start, arrays.END if end == 0 else x.dim(axis) - end)
+    return x
+
+
+def _are_static(sizes: Sequence[Size]) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def _attrs(window: Window, pads: Sequence[Size]) -> dict:
+    return {
+        "strides": window.strides,
+        "dilations": window.dilations,
+        "group": window.group,
+        "pads": pads,
+    }
+
+
+def spread(windows: Value, kernel: Value, window: Window, image: Sequence[Size]) -> Value:
+    """The transposed convolution: each window adds its kernel to an image of this size."""
+    after = window.after(image, windows.dims[2:])
+    if _are_static([*window.before, *after]):
+        attrs = _attrs(window, [*window.before, *map(_at_least_zero, after)])
+        extra = [_at_least_zero(-size) for size in after]
+        if all(size < stride for size, stride in zip(extra, window.strides)):
+            return ops.ConvTranspose(windows, kernel, output_padding=extra, **attrs)
+    whole = ops.ConvTranspose(windows, kernel, **_attrs(window, [0] * 2 * len(image)))
+    return _fit(whole, [-size for size in window.before], [-size for size in after])
+
+
+def _padded(image: Value, window: Window, counts: Sequence[Size]) -> Tuple[Value, List[Size]]:
+    """An image and `pads` that together span exactly so many windows."""
+    after = window.after(image.dims[2:], counts)
+    zeros: List[Size] = [0] * len(counts)
+    if not _are_static([*window.before, *after]):
+        return _fit(image, window.before, after), zeros + zeros
+    cropped = _fit(image, zeros, [-_at_least_zero(-size) for size in after])
+    return cropped, [*window.before, *map(_at_least_zero, after)]
+
+
+def convolve(image: Value, kernel: Value, window: Window, counts: Sequence[Size]) -> Value:
+    image, pads = _padded(image, window, counts)
+    return ops.Conv(image, kernel, **_attrs(window, pads))
+
+
+def kernel_gradient(image: Value, windows: Value, window: Window) -> Value:
+    """A convolution over the batch, with strides and dilations exchanged."""
+    image, pads = _padded(image, window, windows.dims[2:])
+    if window.group == 1:
+        by_channel = arrays.swap_axes(image, 0, 1)
+    else:
+        batch, channels, *sizes = image.dims
+        grouped = arrays.reshape(image, [batch, window.group, channels // window.group, *sizes])
+        joined = [channels // window.group, batch * window.group, *sizes]
+        by_channel = arrays.reshape(arrays.swap_axes(grouped, 0, 2), joined)
+    exchanged = window._replace(strides=window.dilations, dilations=window.strides)
+    result = ops.Conv(by_channel, arrays.swap_axes(windows, 0, 1), **_attrs(exchanged, pads))
+    return arrays.swap_axes(result, 0, 1)

@@ -1,0 +1,54 @@
+"""From a file or bytes to a `ModelProto`, with errors that name the cause."""
+
+from pathlib import Path
+from typing import Iterable, Optional
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from ..errors import ModelError
+from .weights import weight_of
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def parse(data: bytes, what: str) -> onnx.ModelProto:
+    if data.startswith(_LFS_POINTER):
+        raise ModelError(f"{what} is a Git LFS pointer, not the model; run `git lfs pull`")
+    proto = onnx.ModelProto()
+    try:
+        proto.ParseFromString(data)
+    except DecodeError:
+        raise ModelError(
+            f"{what} is not an ONNX model, or is cut short; export or download it again"
+        ) from None
+    return proto
+
+
+def read(path: Path) -> onnx.ModelProto:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"cannot read '{path}': {error.strerror}") from None
+    text_format = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
+    if text_format in (None, "protobuf") or data.startswith(_LFS_POINTER):
+        return parse(data, f"'{path}'")
+    try:
+        return onnx.load_model_from_string(data, format=text_format)
+    except Exception as error:  # Each text format has its own error types.
+        raise ModelError(f"'{path}' is not an ONNX model in {text_format}: {error}") from None
+
+
+def load_nested_data(nodes: Iterable[onnx.NodeProto], folder: Optional[Path]) -> None:
+    """Reads in the external data of attributes and subgraphs, which are not top-level weights."""
+    for node in nodes:
+        for attribute in node.attribute:
+            tensors = []
+            if attribute.type == onnx.AttributeProto.TENSOR:
+                tensors = [attribute.t]
+            elif attribute.type == onnx.AttributeProto.GRAPH:
+                tensors = list(attribute.g.initializer)
+                load_nested_data(attribute.g.node, folder)
+            for tensor in tensors:
+                if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                    weight_of(tensor, folder).copy_to(tensor, tensor.name)

@@ -1,0 +1,170 @@
+"""An initializer, whose data stays where it lies until someone asks for it."""
+
+import math
+from pathlib import Path
+from typing import BinaryIO, Optional, Tuple
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from ..errors import ModelError
+
+_CHUNK_BYTES = 1 << 24
+_BITS = {
+    "BFLOAT16": 16,
+    **dict.fromkeys(("INT4", "UINT4", "FLOAT4E2M1"), 4),
+    **dict.fromkeys(("INT2", "UINT2"), 2),
+    **dict.fromkeys(("FLOAT6E2M3", "FLOAT6E3M2"), 6),
+}
+
+
+def bits_of(dtype: int) -> int:
+    name = TensorProto.DataType.Name(dtype)
+    return _BITS.get(name) or 8 * helper.tensor_dtype_to_np_dtype(dtype).itemsize
+
+
+class Weight:
+    """An initializer that is held in its `TensorProto`."""
+
+    def __init__(self, proto: TensorProto) -> None:
+        self._proto = proto
+        self.dtype: int = proto.data_type
+        self.shape: Tuple[int, ...] = tuple(proto.dims)
+        if self.dtype not in helper.get_all_tensor_dtypes() or min(self.shape, default=0) < 0:
+            raise ModelError(f"initializer '{proto.name}' has no valid type and shape")
+
+    @classmethod
+    def from_array(cls, array: np.ndarray) -> "Weight":
+        return Weight(numpy_helper.from_array(np.asarray(array)))
+
+    @classmethod
+    def from_sparse(cls, sparse: SparseTensorProto) -> "Weight":
+        values = numpy_helper.to_array(sparse.values)
+        indices = numpy_helper.to_array(sparse.indices)
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        if indices.ndim == 1:
+            dense.reshape(-1)[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+        return cls.from_array(dense)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return (self.size * bits_of(self.dtype) + 7) // 8
+
+    @property
+    def path(self) -> Optional[Path]:
+        """The external file that holds the data, if one does."""
+        return None
+
+    def array(self) -> np.ndarray:
+        """The data. It may be read-only."""
+        proto = self._loaded()
+        try:
+            return numpy_helper.to_array(proto)
+        except (ValueError, TypeError) as error:
+            raise ModelError(
+                f"the data of initializer '{proto.name}' does not fit its shape {self.shape}"
+            ) from error
+
+    def copy_to(self, target: TensorProto, name: str) -> None:
+        target.CopyFrom(self._loaded())
+        target.name = name
+
+    def write_to(self, file: BinaryIO) -> None:
+        file.write(self._proto.raw_data or numpy_helper.from_array(self.array()).raw_data)
+
+    def _loaded(self) -> TensorProto:
+        return self._proto
+
+
+class ExternalWeight(Weight):
+    """An initializer whose data lies in a file beside the model."""
+
+    def __init__(self, proto: TensorProto, folder: Optional[Path]) -> None:
+        super().__init__(proto)
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        self._what = f"the external data of '{proto.name}'"
+        self._path: Optional[Path] = None
+        try:
+            self.offset = int(entries.get("offset", 0))
+            length = int(entries.get("length", self.nbytes))
+        except ValueError:
+            raise ModelError(f"{self._what} has an offset or length that is no number") from None
+        if self.offset < 0 or length < self.nbytes:
+            raise ModelError(f"{self._what} is too short for its shape {self.shape}")
+        if folder is not None:
+            self._path = self._locate(folder, entries.get("location", ""))
+
+    def _locate(self, folder: Path, location: str) -> Path:
+        try:
+            path = (folder / location).resolve()
+            if not _may_read(folder.resolve(), path):
+                raise ModelError(
+                    f"{self._what} lies outside the model's folder, at '{location}'; "
+                    "put the data file beside the model"
+                )
+            if not path.is_file():
+                raise ModelError(
+                    f"{self._what} is missing: there is no file '{folder / location}'; "
+                    "keep the data file beside the model"
+                )
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ModelError(f"{self._what} cannot be found at {location!r}: {error}") from error
+        if path.stat().st_size < self.offset + self.nbytes:
+            raise ModelError(f"{self._what} is cut short in '{path}'; fetch that file again")
+        return path
+
+    @property
+    def path(self) -> Optional[Path]:
+        return self._path
+
+    def array(self) -> np.ndarray:
+        dtype = helper.tensor_dtype_to_np_dtype(self.dtype)
+        if self._path is None or self.size == 0 or dtype.kind not in "biuf" or dtype.itemsize < 2:
+            return super().array()
+        with self._open() as file:
+            return np.asarray(np.memmap(file, dtype, "r", self.offset, self.shape))
+
+    def write_to(self, file: BinaryIO) -> None:
+        with self._open() as source:
+            for start in range(0, self.nbytes, _CHUNK_BYTES):
+                file.write(source.read(min(_CHUNK_BYTES, self.nbytes - start)))
+
+    def _loaded(self) -> TensorProto:
+        with self._open() as file:
+            data = file.read(self.nbytes)
+        return TensorProto(
+            name=self._proto.name, data_type=self.dtype, dims=self.shape, raw_data=data
+        )
+
+    def _open(self) -> BinaryIO:
+        if self._path is None:
+            raise ModelError(
+                f"{self._what} cannot be found from a ModelProto or bytes; pass the model's path"
+            )
+        try:
+            if self._path.stat().st_size < self.offset + self.nbytes:
+                raise ModelError(f"{self._what} was cut short in '{self._path}' after loading")
+            file = self._path.open("rb")
+        except OSError as error:
+            raise ModelError(f"cannot read {self._what}: {error}") from error
+        file.seek(self.offset)
+        return file
+
+
+def _may_read(folder: Path, path: Path) -> bool:
+    if folder in path.parents:
+        return True
+    # A Hugging Face cache links each file of `snapshots/<revision>/` into `blobs/`.
+    snapshots = next((parent for parent in folder.parents if parent.name == "snapshots"), None)
+    return snapshots is not None and path.parent == snapshots.parent / "blobs"
+
+
+def weight_of(proto: TensorProto, folder: Optional[Path]) -> Weight:
+    is_external = proto.data_location == TensorProto.EXTERNAL
+    return ExternalWeight(proto, folder) if is_external else Weight(proto)

@@ -1,0 +1,175 @@
+"""The public transforms. Each takes a model and returns a new one, so they compose."""
+
+from typing import Optional
+
+from .model import Model, ModelSource
+from .passes import PassManager, Program, default_passes, export, prepare
+from .passes.autodiff import Strategy, strategy_named
+from .passes.grow import Request
+from .passes.loading import Shapes
+from .passes.pipeline import Rules, open_program
+from .passes.selection import Names, as_list
+from .passes.simplify import SIMPLIFY
+from .passes.splitting import SplitModels, Splitter
+
+_STITCH = "SafeAddFwdOutputs"
+
+
+def grad(
+    model: ModelSource,
+    of: Names = None,
+    wrt: Names = None,
+    allow_unused: bool = False,
+    *,
+    shapes: Optional[Shapes] = None,
+    stitch: Strategy = _STITCH,
+    stop_gradient: Names = None,
+    rules: Optional[Rules] = None,
+    passes: Optional[PassManager] = None,
+) -> Model:
+    """The model, with a further output `<name>_grad` for each tensor of `wrt`.
+
+    Args:
+        model: a path, bytes, an `onnx.ModelProto` or a `Model`. It is never changed.
+        of: the scalar to differentiate. By default, the model's one float output.
+        wrt: names or globs of inputs, initializers and inner tensors. By default, the trainable
+            weights that reach `of`, or the float inputs where there are none.
+        allow_unused: give zeros for a tensor with no differentiable path, not an error.
+        shapes: fixes an input's shape, `{"x": [8, 3]}`, or a named dimension, `{"batch": 8}`.
+        stitch: which forward values are kept and which recomputed; see `StitchStrategy`.
+        stop_gradient: names or globs of tensors to treat as constants.
+        rules: rules for this call only, by "Relu" or "my.domain.MyOp".
+        passes: the passes to run in place of `default_passes()`.
+    """
+    request = _request("grad", of, wrt, allow_unused, stitch, stop_gradient)
+    return export(_run(model, request, shapes, rules, passes))
+
+
+def vjp(
+    model: ModelSource,
+    of: Names = None,
+    wrt: Names = None,
+    *,
+    allow_unused: bool = False,
+    shapes: Optional[Shapes] = None,
+    stitch: Strategy = _STITCH,
+    stop_gradient: Names = None,
+    rules: Optional[Rules] = None,
+    passes: Optional[PassManager] = None,
+) -> Model:
+    """Like `grad`, with an input `<name>_grad` for the cotangent of each tensor of `of`.
+
+    `of` may be any float tensors, and is by default the model's float outputs.
+    """
+    request = _request("vjp", of, wrt, allow_unused, stitch, stop_gradient)
+    return export(_run(model, request, shapes, rules, passes))
+
+
+def jvp(
+    model: ModelSource,
+    of: Names = None,
+    wrt: Names = None,
+    *,
+    allow_unused: bool = False,
+    shapes: Optional[Shapes] = None,
+    stitch: Strategy = _STITCH,
+    stop_gradient: Names = None,
+    rules: Optional[Rules] = None,
+    passes: Optional[PassManager] = None,
+) -> Model:
+    """Forward mode: an input `<name>_tangent` for each of `wrt`, and an output for each of `of`.
+
+    The arguments are those of `vjp`.
+    """
+    request = _request("jvp", of, wrt, allow_unused, stitch, stop_gradient)
+    return export(_run(model, request, shapes, rules, passes))
+
+
+def hvp(
+    model: ModelSource,
+    of: Names = None,
+    wrt: Names = None,
+    *,
+    allow_unused: bool = False,
+    shapes: Optional[Shapes] = None,
+    stitch: Strategy = _STITCH,
+    stop_gradient: Names = None,
+    rules: Optional[Rules] = None,
+    passes: Optional[PassManager] = None,
+) -> Model:
+    """`grad`, and the Hessian times a vector: inputs `<name>_tangent`, outputs `<name>_hvp`.
+
+    The arguments are those of `grad`.
+    """
+    request = _request("hvp", of, wrt, allow_unused, stitch, stop_gradient)
+    return export(_run(model, request, shapes, rules, passes))
+
+
+def jacobian(
+    model: ModelSource,
+    of: Names = None,
+    wrt: Names = None,
+    *,
+    allow_unused: bool = False,
+    shapes: Optional[Shapes] = None,
+    stitch: Strategy = _STITCH,
+    stop_gradient: Names = None,
+    rules: Optional[Rules] = None,
+    passes: Optional[PassManager] = None,
+) -> Model:
+    """An output `<of>_jacobian_<wrt>` for each pair, with the axes of `of` and then of `wrt`.
+
+    It runs one backward pass for each element of `of`. The arguments are those of `vjp`.
+    """
+    request = _request("jacobian", of, wrt, allow_unused, stitch, stop_gradient)
+    return export(_run(model, request, shapes, rules, passes))
+
+
+def split_vjp(
+    model: ModelSource,
+    of: Names = None,
+    wrt: Names = None,
+    *,
+    shapes: Optional[Shapes] = None,
+    stitch: Strategy = _STITCH,
+    stop_gradient: Names = None,
+    rules: Optional[Rules] = None,
+) -> SplitModels:
+    """`vjp` in two models: a forward one that also returns what is saved, and a backward one."""
+    splitter, passes = Splitter(), default_passes()
+    passes.replace(splitter.grow.name, splitter.grow)
+    request = _request("vjp", of, wrt, False, stitch, stop_gradient)
+    return splitter.models(_run(model, request, shapes, rules, passes))
+
+
+def expand_gradient_ops(model: ModelSource) -> Model:
+    """The model, with each `ai.onnx.preview.training` Gradient op replaced by standard ops."""
+    program = prepare(model)
+    PassManager([SIMPLIFY]).run(program)
+    return export(program)
+
+
+def _request(
+    mode: str, of: Names, wrt: Names, allow_unused: bool, stitch: Strategy, stop_gradient: Names
+) -> Request:
+    return Request(
+        mode,
+        as_list(of, "of"),
+        as_list(wrt, "wrt"),
+        allow_unused,
+        strategy_named(stitch),
+        as_list(stop_gradient, "stop_gradient") or (),
+    )
+
+
+def _run(
+    model: ModelSource,
+    request: Request,
+    shapes: Optional[Shapes],
+    rules: Optional[Rules],
+    passes: Optional[PassManager],
+) -> Program:
+    program = open_program(model, shapes, rules)
+    program.request = request
+    (passes or default_passes()).run(program)
+    return program
