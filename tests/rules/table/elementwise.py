@@ -11,27 +11,6 @@ _ANYWHERE = (
     *("Identity", "Neg", "Abs", "Exp", "Sin", "Cos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh"),
     *("Floor", "Ceil", "Round", "Sign", "Relu", "Sigmoid", "Softplus", "Softsign", "Mish"),
 )
-    "Identity",
-    "Neg",
-    "Abs",
-    "Exp",
-    "Sin",
-    "Cos",
-    "Atan",
-    "Sinh",
-    "Cosh",
-    "Tanh",
-    "Asinh",
-    "Floor",
-    "Ceil",
-    "Round",
-    "Sign",
-    "Relu",
-    "Sigmoid",
-    "Softplus",
-    "Softsign",
-    "Mish",
-]
 _BROADCASTS = [((2, 3), (2, 3)), ((2, 3), (3,)), ((2, 1, 3), (4, 1)), ((), (2, 2)), ((1,), (3,))]
 
 CASES = [
