@@ -1,4 +1,4 @@
-"""The Gather and Scatter families. Repeated indices accumulate."""
+"""Ops that pick elements. Repeated indices accumulate."""
 
 from typing import Optional
 
@@ -8,7 +8,7 @@ from ..ir.builder import Value, ops
 from ..ir.op_view import OpView
 from .applying import Gradients
 from .registry import rule
-from .views import scatter_along
+from .views import positions, scatter_along, scatter_to_positions
 
 
 @rule("Gather")
@@ -62,15 +62,28 @@ def gather_nd(op: OpView, g: Value) -> Gradients:
     return arrays.reshape_like(scatter_along(flat, rows, 0, arrays.product(sizes[:cut])), x)
 
 
-@rule("ScatterElements")
-def scatter_elements(op: OpView, g: Value) -> Gradients:
-    _, indices, updates = op.inputs
-    axis, reduction = op.attrs["axis"], op.attrs["reduction"]
-    if reduction != "add":
-        raise UnsupportedError(f"its reduction '{reduction}' has no gradient yet")
-    return g, None, lambda: ops.GatherElements(g, indices, axis=axis).assume(updates.type)
-
-
 @rule("TopK")
 def top_k(op: OpView, g: Value, _: Optional[Value] = None) -> Gradients:
     return arrays.scatter_into_zeros(arrays.shape_of(op.x), op.output(1), g, op.attrs["axis"])
+
+
+@rule("Compress")
+def compress(op: OpView, g: Value) -> Gradients:
+    (x, condition), axis = op.inputs, op.attrs.get("axis")
+    if axis is None:
+        return scatter_to_positions(g, ops.Compress(positions(x), condition), x)
+    size = x.dim(axis)
+    return scatter_along(g, ops.Compress(arrays.arange(size), condition, axis=0), axis, size)
+
+
+@rule("Unique")
+def unique(op: OpView, g: Value, *_: Optional[Value]) -> Gradients:
+    """Equal elements share the gradient equally."""
+    axis, inverse = op.attrs.get("axis", 0), op.output(2)
+    share = g / arrays.along(arrays.cast(op.output(3), g.dtype), axis, g.rank)
+    return arrays.reshape_like(ops.Gather(share, inverse, axis=axis), op.x)
+
+
+@rule("ReverseSequence")
+def reverse_sequence(op: OpView, g: Value) -> Gradients:
+    return ops.ReverseSequence(g, op.inputs[1], **op.attrs)

@@ -1,6 +1,7 @@
 """Reductions, over axes that are constants or arrive at run time."""
 
-from typing import List, Optional
+import functools
+from typing import Callable, List, Optional
 
 from ..ir import arrays
 from ..ir.builder import Value, ops
@@ -101,20 +102,24 @@ def reduce_extremum(op: OpView, g: Value) -> Gradients:
 
 @rule("ReduceProd")
 def reduce_prod(op: OpView, g: Value) -> Gradients:
-    """The product of the others, without dividing by a zero."""
-    reduction, x = _Reduction(op), arrays.widen(op.x)
-    is_zero = ops.Equal(x, 0)
-    flags, nonzero = arrays.cast(is_zero, x.dtype), ops.Where(is_zero, 1, x)
-    other_zeros = reduction.again("ReduceSum", flags) - flags
-    # Where one other is zero, it stays as a factor, so that second derivatives see it.
-    zeros = ops.Where(is_zero, x, 0)
-    sole_zero = reduction.again("ReduceSum", zeros) - zeros
-    factor = ops.Where(other_zeros < 0.5, 1, ops.Where(other_zeros < 1.5, sole_zero, 0))
-    others = reduction.again("ReduceProd", nonzero) / nonzero * factor
+    reduction = _Reduction(op)
+    others = product_of_others(
+        arrays.widen(op.x),
+        functools.partial(reduction.again, "ReduceSum"),
+        functools.partial(reduction.again, "ReduceProd"),
+    )
     return reduction.kept(g) * arrays.cast(others, g.dtype)
 
 
-@rule("CumSum")
-def cumulative_sum(op: OpView, g: Value) -> Gradients:
-    attrs = {"exclusive": op.attrs["exclusive"], "reverse": not op.attrs["reverse"]}
-    return arrays.cast(ops.CumSum(arrays.widen(g), op.inputs[1], **attrs), g.dtype)
+def product_of_others(
+    x: Value, group_sum: Callable[[Value], Value], group_product: Callable[[Value], Value]
+) -> Value:
+    """For each element, the product of the rest of its group, without dividing by a zero."""
+    is_zero = ops.Equal(x, 0)
+    flags, nonzero = arrays.cast(is_zero, x.dtype), ops.Where(is_zero, 1, x)
+    other_zeros = group_sum(flags) - flags
+    # Where one other is zero, it stays as a factor, so that second derivatives see it.
+    zeros = ops.Where(is_zero, x, 0)
+    sole_zero = group_sum(zeros) - zeros
+    factor = ops.Where(other_zeros < 0.5, 1, ops.Where(other_zeros < 1.5, sole_zero, 0))
+    return group_product(nonzero) / nonzero * factor

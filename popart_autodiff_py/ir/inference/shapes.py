@@ -233,7 +233,13 @@ def _top_k(op: Signature) -> List[Shape]:
 
 @infers("SequenceConstruct")
 def _sequence_construct(op: Signature) -> TensorType:
-    return op.outputs[0]._replace(elements=op.inputs)
+    return op.outputs[0]._replace(elements=tuple(_held(op, slot) for slot in range(len(op.inputs))))
+
+
+def _held(op: Signature, slot: int) -> TensorType:
+    """A sequence's gradient takes its type, so that must not say what its floats are."""
+    item = op.input(slot)
+    return item.without_content() if item.differentiable else item
 
 
 @infers("SplitToSequence")
@@ -266,7 +272,7 @@ def _sequence_empty(op: Signature) -> TensorType:
 
 @infers("SequenceInsert")
 def _sequence_insert(op: Signature) -> TensorType:
-    sequence, item = op.input(0), op.input(1)
+    sequence, item = op.input(0), _held(op, 1)
     result = op.outputs[0]
     if sequence.elements == ():
         result = result._replace(shape=item.shape)

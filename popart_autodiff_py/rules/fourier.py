@@ -1,0 +1,81 @@
+"""Fourier transforms. A last axis of 2 holds real and imaginary parts, and one of 1 a real."""
+
+from typing import Optional
+
+from ..ir import arrays
+from ..ir.builder import Value, constant, ops
+from ..ir.op_view import OpView, Replacement
+from .applying import Gradients
+from .registry import decomposition, rule
+
+_AXIS_IS_INPUT_FROM = 20
+
+
+def _transform(op: OpView, x: Value, axis: Value, inverse: bool = False) -> Value:
+    """Two-sided, and as long as `x` is."""
+    if op.opset >= _AXIS_IS_INPUT_FROM:
+        return ops.DFT(x, None, axis, inverse=inverse)
+    return ops.DFT(x, axis=axis.constant, inverse=inverse)
+
+
+def _size(x: Value, axis: Value) -> Value:
+    return ops.Gather(ops.Shape(x), axis)
+
+
+def _resized(x: Value, axis: Value, size: Value) -> Value:
+    """Cut short, or filled up with zeros."""
+    extra = size - _size(x, axis)
+    return x if extra.type.content == (0,) else ops.Pad(x, [0, extra], None, [axis])
+
+
+@rule("DFT")
+def dft(op: OpView, g: Value) -> Gradients:
+    """The adjoint of each transform is the other, but for the scale."""
+    x, length, given = op.x, op.input(1), op.input(2)
+    axis = arrays.scalar(op.attrs.get("axis", -2) if given is None else given) % x.rank
+    wide, is_inverse = arrays.widen(g), op.attrs["inverse"]
+    if is_inverse:
+        count = _size(g, axis)
+        found = _transform(op, wide, axis) / arrays.cast(count, wide.dtype)
+        if op.attrs["onesided"]:
+            found = found * _multiplicities(count, axis, found)
+    else:
+        count = _size(x, axis) if length is None else arrays.scalar(length)
+        found = _transform(op, _resized(wide, axis, count), axis, inverse=True)
+        found = found * arrays.cast(count, wide.dtype)
+    found = arrays.slice_axis(_resized(found, axis, _size(x, axis)), -1, 0, x.dim(-1))
+    return arrays.cast(found, g.dtype)
+
+
+def _multiplicities(count: Value, axis: Value, like: Value) -> Value:
+    """How often each bin of a one-sided spectrum is in the whole: it stands for its mirror too."""
+    bins = arrays.arange(count)
+    own, mirror = bins * 2 <= count, (bins * 2 < count) & (bins > 0)
+    shape = ops.Where(ops.Equal(arrays.arange(like.rank), axis), count, 1)
+    return ops.Reshape(arrays.cast(own, like.dtype) + arrays.cast(mirror, like.dtype), shape)
+
+
+@decomposition("STFT")
+def stft(op: OpView) -> Replacement:
+    signal = arrays.widen(op.x if op.x.rank == 3 else arrays.unsqueeze(op.x, [2]))
+    window: Optional[Value] = op.input(2)
+    given = op.input(3)
+    if given is None:
+        length = arrays.scalar(signal.dim(1) if window is None else window.dim(0))
+    else:
+        length = arrays.scalar(given)
+    step = arrays.scalar(op.inputs[1])
+    starts = arrays.arange((arrays.scalar(signal.dim(1)) - length) // step + 1) * step
+    frames = ops.Gather(signal, arrays.unsqueeze(starts, [1]) + arrays.arange(length), axis=1)
+    if window is not None:
+        frames = frames * arrays.unsqueeze(arrays.widen(window), [1])
+    spectra = _transform(op, frames, constant(2))
+    if op.attrs["onesided"]:
+        spectra = arrays.slice_axis(spectra, 2, 0, length // 2 + 1)
+    return arrays.cast(spectra, op.x.dtype)
+
+
+@rule("MelWeightMatrix")
+def mel_weight_matrix(op: OpView, g: Value) -> Gradients:
+    """The edges are rounded down to bins, so it is constant between its steps."""
+    return [None] * len(op.inputs)
