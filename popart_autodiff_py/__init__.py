@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any, List
 
+from . import _sdk
 from ._version import __version__
 
 if TYPE_CHECKING:
@@ -19,7 +20,10 @@ if TYPE_CHECKING:
     from .training import Trainer
     from .transforms import expand_gradient_ops, grad, hvp, jacobian, jvp, split_vjp, vjp
 
-# Names load on first use: `import popart` fails once `onnx` has been imported.
+# `import popart` fails once `onnx` has been imported, as nearly every module here does.
+_sdk.find()
+
+# Names load on first use, which keeps the import quick.
 _HOMES = {
     "backends": ("Session",),
     "backends.transform": ("register_transform",),

@@ -81,3 +81,14 @@ def _check_shape(
                     f"dimension '{dim.name}' is {held} in input '{holder}' but {size} in '{name}'; "
                     "feed one size, or give the two dimensions different names"
                 )
+
+
+def narrowed(name: str, array: np.ndarray, dtype: int) -> np.ndarray:
+    """In the type that the device holds it in, which may have fewer bits."""
+    target = types.numpy_dtype(dtype)
+    if array.dtype == target:
+        return array
+    converted = array.astype(target)
+    if target.kind in "biu" and not np.array_equal(converted, array):
+        raise SessionError(f"'{name}' holds values that the IPU's {target} cannot; keep them small")
+    return converted

@@ -14,6 +14,8 @@ from ..passes.exporting import least_ir_version
 #: Smaller weights go in the model itself, where shape inference can read them.
 _SMALLEST_SHARED_BYTES = 4096
 _FATAL_ONLY = 4
+#: It removes every Dropout whose mask is unread, even one in training mode.
+_WRONG_OPTIMIZERS = ["EliminateDropout"]
 
 
 class OnnxRuntimeBackend:
@@ -36,7 +38,9 @@ class OnnxRuntimeBackend:
         self._shared = _attach_weights(model, proto, options)
         wanted = _checked_providers(providers)
         try:
-            self._session = onnxruntime.InferenceSession(proto.SerializeToString(), options, wanted)
+            self._session = onnxruntime.InferenceSession(
+                proto.SerializeToString(), options, wanted, disabled_optimizers=_WRONG_OPTIMIZERS
+            )
         except Exception as error:  # Its errors share no base class.
             raise SessionError(f"ONNX Runtime cannot load the model: {error}") from None
         self._session.disable_fallback()

@@ -1,0 +1,79 @@
+"""Tests that need the Poplar SDK. They skip without it, unless POPART_AUTODIFF_REQUIRE_SDK=1.
+
+Those that take `device` compile and run, and are marked `poplar`; on hardware, `hardware` too.
+The others only construct a session, which PopART does without calling Poplar.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import popart_autodiff_py as pad
+from popart_autodiff_py import _sdk
+from popart_autodiff_py.backends import devices
+from popart_autodiff_py.backends.popart_backend import serialised
+
+_QUICK_TILES = 16
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "poplar: compiles with Poplar")
+    config.addinivalue_line("markers", "hardware: runs on an IPU")
+
+
+def missing(reason):
+    """For a part of the SDK that is not there."""
+    if os.environ.get("POPART_AUTODIFF_REQUIRE_SDK", "0") not in ("", "0"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def popart():
+    sdk = _sdk.find()
+    if sdk.popart is None:
+        missing(f"needs the Poplar SDK: {sdk.problem}")
+    return sdk.popart
+
+
+@pytest.fixture
+def poplar(popart):
+    if "nopoplar" in popart.__version__:
+        missing("needs the Poplar SDK: this PopART was built without Poplar")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("ipu-model", marks=pytest.mark.poplar),
+        pytest.param("ipu", marks=[pytest.mark.poplar, pytest.mark.hardware]),
+    ]
+)
+def device(request, popart, poplar, monkeypatch):
+    """A name to give `pad.Session`."""
+    if request.param == "ipu" and not popart.DeviceManager().enumerateDevices():
+        pytest.skip("needs IPU hardware")
+    monkeypatch.setattr(devices, "IPU_MODEL_TILES", _QUICK_TILES)
+    return request.param
+
+
+@pytest.fixture
+def construct(popart):
+    """Makes a `popart.InferenceSession` of a lowered model, and compiles nothing."""
+
+    def construct(lowered, anchors=None, variables=False, replicas=1, options=None):
+        model = pad.Model(lowered)
+        options = options or popart.SessionOptions()
+        options.constantWeights = options.constantWeights and not variables
+        options.enableReplicatedGraphs, options.replicatedGraphCount = replicas > 1, replicas
+        ipus = devices.ipus_needed(model)
+        if ipus > 1:
+            options.virtualGraphMode = popart.VirtualGraphMode.Manual
+        flow = popart.DataFlow(1, anchors or [each.name for each in model._proto.graph.output])
+        info = devices.offline_device("ipu2", ipus, replicas).info
+        with tempfile.TemporaryDirectory() as folder:
+            data = serialised(model, Path(folder))
+            return popart.InferenceSession(data, flow, info, userOptions=options)
+
+    return construct

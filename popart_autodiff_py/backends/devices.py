@@ -1,0 +1,171 @@
+"""Chooses what runs a model, and holds it until it is released."""
+
+import importlib
+import warnings
+import weakref
+from typing import Any, Iterable, Iterator, Optional
+
+import onnx
+
+from .. import _sdk
+from ..errors import AutodiffWarning, SessionError, did_you_mean
+from ..model import Model
+
+DEVICES = ("auto", "ipu", "ipu-model", "cpu")
+IPU_VERSIONS = ("ipu2", "ipu21")
+#: As many as a real IPU has. PopART's default is 4, which says nothing of what would fit.
+IPU_MODEL_TILES = 1472
+
+
+class Device:
+    """`name` is "ipu", "ipu-model", "cpu" or "offline", and `reason` says why it was taken."""
+
+    def __init__(
+        self,
+        name: str,
+        reason: str,
+        info: Any = None,
+        replicas: int = 1,
+        popdist: Any = None,
+    ) -> None:
+        self.name, self.reason = name, reason
+        #: The `popart.DeviceInfo`; None on ONNX Runtime.
+        self.info = info
+        #: Those of this process.
+        self.replicas = replicas
+        #: The `popdist` module, where several processes share the work.
+        self.popdist = popdist
+        # It also runs when the device is collected, and when the interpreter exits.
+        self._finalizer = weakref.finalize(self, _detach, info if name == "ipu" else None)
+
+    @property
+    def total_replicas(self) -> int:
+        return int(self.popdist.getNumTotalReplicas()) if self.popdist else self.replicas
+
+    @property
+    def process(self) -> int:
+        return int(self.popdist.getInstanceIndex()) if self.popdist else 0
+
+    @property
+    def processes(self) -> int:
+        return int(self.popdist.getNumInstances()) if self.popdist else 1
+
+    def release(self) -> None:
+        self._finalizer()
+
+
+def _detach(info: Any) -> None:
+    if info is not None and info.isAttached:
+        info.detach()
+
+
+def require_popart(purpose: str) -> Any:
+    sdk = _sdk.find()
+    if sdk.popart is None:
+        raise SessionError(f"{purpose} needs the Poplar SDK: {sdk.problem}")
+    return sdk.popart
+
+
+def open_device(
+    wanted: str = "auto", *, ipus: int = 1, replicas: int = 1, distributed: bool = False
+) -> Device:
+    """Only "auto" falls back. `ipus` is for each replica; `distributed` leaves both to PopDist."""
+    if wanted not in DEVICES:
+        raise SessionError(
+            f"there is no device {wanted!r}; choose one of {', '.join(DEVICES)}."
+            + did_you_mean(str(wanted), DEVICES)
+        )
+    if not isinstance(replicas, int) or replicas < 1:
+        raise SessionError(f"replicas must be a positive integer, not {replicas!r}")
+    if wanted == "cpu":
+        return Device("cpu", "it was asked for")
+    sdk = _sdk.find()
+    if wanted == "auto" and sdk.popart is None:
+        if sdk.installed:
+            warnings.warn(f"running on ONNX Runtime: {sdk.problem}", AutodiffWarning, stacklevel=3)
+        return Device("cpu", sdk.problem)
+    popart = require_popart(f"device '{wanted}'")
+    try:
+        if distributed:
+            return _open_distributed(wanted, ipus)
+        return _open_local(popart.DeviceManager(), wanted, ipus * replicas, replicas)
+    except SessionError:
+        raise
+    except Exception as error:  # The errors of PopART and of Poplar share no base class.
+        raise SessionError(f"PopART cannot open device '{wanted}': {error}") from None
+
+
+def _open_local(manager: Any, wanted: str, count: int, replicas: int) -> Device:
+    reason = "it was asked for"
+    if wanted != "ipu-model":
+        if count != _power_of_two(count):
+            raise SessionError(f"IPUs come in powers of two, and {replicas} replicas take {count}")
+        info = manager.tryAcquireAvailableDevice(numIpus=count)
+        if info is not None:
+            return Device("ipu", reason if wanted == "ipu" else "an IPU was free", info, replicas)
+        kind = "IPU" if count == 1 else f"group of {count} IPUs"
+        is_present = bool(manager.enumerateDevices(numIpus=count))
+        reason = f"every {kind} is busy" if is_present else f"no {kind} was found"
+        if wanted == "ipu":
+            raise SessionError(f"{reason}; see `gc-monitor`, or use the device 'ipu-model'")
+        if is_present and replicas == 1:
+            message = f"{reason}, so this runs on IPUModel, which is far slower"
+            warnings.warn(message, AutodiffWarning, stacklevel=4)
+    if replicas > 1:
+        why = "" if wanted == "ipu-model" else f"{reason}, and "
+        raise SessionError(f"{why}IPUModel cannot run replicas; use one replica")
+    info = manager.createIpuModelDevice({"numIPUs": count, "tilesPerIPU": IPU_MODEL_TILES})
+    return Device("ipu-model", reason, info)
+
+
+def launched_by_poprun() -> bool:
+    if _sdk.find().popart is None:
+        return False
+    try:
+        return bool(importlib.import_module("popdist").isPopdistEnvSet())
+    except ImportError:
+        return False
+
+
+def _open_distributed(wanted: str, ipus: int) -> Device:
+    if wanted == "ipu-model" or not launched_by_poprun():
+        raise SessionError("several processes share IPUs only on hardware, launched by `poprun`")
+    popdist = importlib.import_module("popdist")
+    if not popdist.isBackendInitialized():
+        popdist.init()
+    info = importlib.import_module("popdist.popart").getDevice(ipus)
+    return Device("ipu", "poprun assigned it", info, int(popdist.getNumLocalReplicas()), popdist)
+
+
+def offline_device(ipu_version: str, ipus: int = 1, replicas: int = 1) -> Device:
+    """One that compiles for hardware, and needs none."""
+    if ipu_version not in IPU_VERSIONS:
+        raise SessionError(f"the IPU version is {' or '.join(IPU_VERSIONS)}, not {ipu_version!r}")
+    manager = require_popart("compiling").DeviceManager()
+    info = manager.createOfflineIPUDevice({"numIPUs": ipus * replicas, "ipuVersion": ipu_version})
+    return Device("offline", "it only compiles", info, replicas)
+
+
+def ipus_needed(model: Model) -> int:
+    """For one replica, from the ops' `__ipu_number`."""
+    proto = model._proto
+    bodies = (proto.graph.node, *(function.node for function in proto.functions))
+    numbers = (_ipu_number(node) for nodes in bodies for node in all_nodes(nodes))
+    return _power_of_two(1 + max((each for each in numbers if each is not None), default=0))
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """These, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from all_nodes(attribute.g.node)
+
+
+def _ipu_number(node: onnx.NodeProto) -> Optional[int]:
+    return next((each.i for each in node.attribute if each.name == "__ipu_number"), None)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

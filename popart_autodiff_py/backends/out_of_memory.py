@@ -1,0 +1,31 @@
+"""What to tell someone whose model does not fit on the IPU."""
+
+import contextlib
+import heapq
+from typing import Any, List, Tuple
+
+_LISTED = 8
+
+
+def out_of_memory_message(session: Any, error: Any) -> str:
+    lines = [f"the model does not fit on the IPU: {error}"]
+    largest = _largest_tensors(session)
+    if largest:
+        lines.append("Its largest tensors:")
+        lines += [f"  {size / 2**20:10.2f} MiB  {name}  {type}" for size, name, type in largest]
+    lines.append(
+        "Use a smaller batch or float16, recompute more (see `stitch`), "
+        "or spread the ops over several IPUs with `__ipu_number`."
+    )
+    profile = error.getProfilePath()
+    return "\n".join([*lines, f"Poplar's profile is in '{profile}'."] if profile else lines)
+
+
+def _largest_tensors(session: Any) -> List[Tuple[int, str, str]]:
+    tensors = []
+    # The report of one failure must not become another.
+    with contextlib.suppress(Exception):
+        for name in session.getAllTensorIds():
+            info = session.getInfo(name)
+            tensors.append((info.nbytes(), name, f"{info.data_type_lcase()}{list(info.shape())}"))
+    return heapq.nlargest(_LISTED, tensors)
