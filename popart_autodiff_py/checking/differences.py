@@ -1,0 +1,100 @@
+"""Judges a gradient by differences along a few directions, at steps of several sizes."""
+
+from typing import Callable, NamedTuple, Optional, Tuple
+
+import numpy as np
+
+from .report import KINK, OK, UNCLEAR, WRONG, ZERO
+
+#: Relative to a tensor's typical element.
+_STEPS = tuple(3.0**-power for power in range(2, 15))
+#: The most noise with which an agreement still counts as one.
+_CLEAR = 0.02
+#: How many times its noise an error must be, to be a fault.
+_MARGIN = 3
+
+
+class Slopes(NamedTuple):
+    """What the gradient claims of the objective along each direction."""
+
+    claimed: np.ndarray
+    #: What a slope along such a direction usually is, by the gradient's norm.
+    size: float
+    #: The gradient's own rounding error, on the same scale.
+    rounding: float
+
+
+class _Estimate(NamedTuple):
+    step: float
+    central: np.ndarray
+    #: The slope ahead less the slope behind. It shrinks with the step, except at a kink.
+    gap: np.ndarray
+
+
+def rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(values))))
+
+
+def judge(
+    slopes: Slopes, change: Callable[[float], np.ndarray], noise: float, tolerance: float
+) -> Tuple[str, float, float]:
+    """The verdict, the error and the noise. A verdict of KINK is still to be confirmed.
+
+    `change(step)` is how much the objective changes along each direction, give or take `noise`.
+    """
+
+    def estimate(step: float) -> _Estimate:
+        ahead, behind = change(step) / step, change(-step) / -step
+        return _Estimate(step, (ahead + behind) / 2, ahead - behind)
+
+    # Most gradients are right, and one step that is just clear of the noise shows that.
+    allowed = tolerance * slopes.size
+    quiet = [step for step in _STEPS[:9] if 4 * noise / step < allowed]
+    first = estimate(quiet[-1]) if quiet else None
+    if first is not None and rms(first.central - slopes.claimed) < allowed:
+        size = slopes.size
+        return OK, rms(first.central - slopes.claimed) / size, noise / first.step / size
+
+    best: Optional[Tuple[float, _Estimate, _Estimate]] = None
+    coarse = estimate(_STEPS[0])
+    for step in _STEPS[1:]:
+        if best is not None and noise / step > best[0]:
+            break
+        fine = first if first is not None and first.step == step else estimate(step)
+        doubt = rms(fine.central - coarse.central) + noise / step
+        # Steps that are far too long can agree on nothing but the function's bounds.
+        is_overturned = best is not None and rms(fine.central - best[2].central) > 10 * max(
+            doubt, best[0]
+        )
+        if np.isfinite(doubt) and (best is None or doubt < best[0] or is_overturned):
+            best = doubt, coarse, fine
+        coarse = fine
+    if best is None:  # The objective is not finite on one side, however short the step.
+        return KINK, np.nan, np.nan
+    return _verdict(slopes, *best, noise, tolerance)
+
+
+def _verdict(
+    slopes: Slopes,
+    doubt: float,
+    coarse: _Estimate,
+    fine: _Estimate,
+    noise: float,
+    tolerance: float,
+) -> Tuple[str, float, float]:
+    miss, size = rms(fine.central - slopes.claimed), max(slopes.size, rms(fine.central))
+    doubt += slopes.rounding
+    # What is left of the gap at a step of zero.
+    ratio, gap = coarse.step / fine.step, rms(fine.gap)
+    lasting = rms(ratio * fine.gap - coarse.gap) / (ratio - 1)
+    is_kinked = lasting > max(gap / 2, 4 * _MARGIN * noise / fine.step, tolerance * size)
+    agrees = miss <= tolerance * size + _MARGIN * doubt
+    if agrees and doubt <= max(_CLEAR, tolerance) * size and size > 0:
+        verdict = OK
+    elif is_kinked:
+        verdict = KINK
+    elif agrees and slopes.size <= slopes.rounding:
+        return ZERO, np.nan, np.nan
+    else:
+        verdict = UNCLEAR if agrees else WRONG
+    return (verdict, miss / size, doubt / size) if size else (verdict, np.nan, np.nan)

@@ -1,0 +1,73 @@
+"""Runs the model as it was given, with some of its tensors moved."""
+
+from typing import Any, Dict, Mapping, Optional, Sequence
+
+import numpy as np
+import onnxruntime
+from onnx import helper
+
+from ..backends.onnx_runtime import OnnxRuntimeBackend
+from ..ir import types
+from ..model import Model
+from . import editing, inputs
+
+_FATAL_ONLY = 4
+
+
+class Forward:
+    """`movable` gives the type of each tensor that may be moved. `dtype` widens every float."""
+
+    def __init__(
+        self,
+        model: Model,
+        feeds: Mapping[str, Any],
+        outputs: Sequence[str],
+        movable: Mapping[str, int],
+        dtype: Optional[int] = None,
+    ) -> None:
+        proto = model._skeleton()
+        fed = {
+            name: weight
+            for name, weight in model.weights.items()
+            if name in movable or (dtype and weight.dtype in types.FLOAT_TYPES)
+        }
+        listed = {each.name for each in proto.graph.input}
+        proto.graph.input.extend(
+            helper.make_tensor_value_info(name, weight.dtype, weight.shape)
+            for name, weight in fed.items()
+            if name not in listed
+        )
+        inner = {name: each for name, each in movable.items() if name not in {*listed, *fed}}
+        self._offsets = editing.add_offsets(proto, inner) if inner else {}
+        editing.expose(proto, outputs)
+        if dtype:
+            editing.widen(proto, dtype)
+        kept = {name: weight for name, weight in model.weights.items() if name not in fed}
+        self._model, self._outputs = model._derive(proto, kept), list(dict.fromkeys(outputs))
+        self._is_random = editing.is_random(model)
+        self._backend = self._load()
+
+        self._feeds = {**{name: weight.array() for name, weight in fed.items()}, **feeds}
+        for name, offset in self._offsets.items():
+            self._feeds[offset] = np.zeros((), types.numpy_dtype(inner[name]))
+        for name, value in self._feeds.items() if dtype else ():
+            if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+                wide = np.result_type(value.dtype, types.numpy_dtype(dtype or types.FLOAT))
+                self._feeds[name] = value.astype(wide, copy=False)
+
+    def _load(self) -> OnnxRuntimeBackend:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        # Its optimiser has faults of its own, which must not be on both sides of the comparison.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return OnnxRuntimeBackend(self._model, options=options)
+
+    def run(
+        self, directions: Optional[Mapping[str, np.ndarray]] = None, step: float = 0
+    ) -> Dict[str, np.ndarray]:
+        feeds = dict(self._feeds)
+        for name, direction in (directions or {}).items():
+            fed = self._offsets.get(name, name)
+            feeds[fed] = inputs.moved(feeds[fed], direction, step)
+        # Only a new session draws the same random numbers again.
+        return (self._load() if self._is_random else self._backend).run(feeds, self._outputs)

@@ -1,0 +1,104 @@
+"""The public `check`."""
+
+import dataclasses
+import warnings
+from typing import Optional, Sequence
+
+import numpy as np
+
+from ..backends.feeds import FeedChecker
+from ..errors import AutodiffWarning, SelectionError, UnsupportedError
+from ..ir import types
+from ..ir.builder import Value
+from ..model import Model, ModelSource
+from ..passes import Program, gradient_ops, prepare
+from ..passes.loading import Shapes
+from ..passes.pipeline import Rules
+from ..passes.selection import Names
+from ..transforms import expand_gradient_ops, vjp
+from . import editing, inputs
+from .blame import Blame
+from .comparison import Comparison, Problem
+from .report import Report, Row
+
+_TOLERANCES = {types.FLOAT16: 2e-2, types.FLOAT: 1e-3, types.DOUBLE: 1e-5}
+
+
+def check(
+    model: ModelSource,
+    feeds: inputs.Feeds = None,
+    of: Names = None,
+    wrt: Names = None,
+    *,
+    shapes: Optional[Shapes] = None,
+    rules: Optional[Rules] = None,
+    tolerance: Optional[float] = None,
+    seed: int = 0,
+) -> Report:
+    """Compares the gradients with differences along random directions, on ONNX Runtime.
+
+    The result has `.ok` and `.culprit`, the first op responsible, and prints as a table.
+
+    Args:
+        model: the model to differentiate, not one that has its gradients already.
+        feeds: inputs by name, or the path of an .npz file. Those left out are generated.
+        of: any float tensors; by default the float outputs.
+        wrt: as for `grad`.
+        shapes: as for `grad`; it sizes the generated inputs.
+        rules: as for `grad`.
+        tolerance: the error allowed, relative to a gradient's norm. By default 0.001, or 0.02 for
+            a model with float16 in it, or 0.00001 for one wholly in float64.
+        seed: of the generated inputs, the directions, and the model's random ops.
+    """
+    if tolerance is not None and not (isinstance(tolerance, (int, float)) and 0 < tolerance < 1):
+        raise SelectionError(f"tolerance must be a number between 0 and 1, not {tolerance!r}")
+    if not isinstance(seed, int) or seed < 0:
+        raise SelectionError(f"seed must be an integer that is not negative, not {seed!r}")
+    model, given = Model(model), inputs.read(feeds)
+    if any(each.domain == gradient_ops.DOMAIN for each in model._proto.opset_import):
+        model = expand_gradient_ops(model)
+    derived = vjp(model, of, wrt, shapes=shapes, rules=rules)
+    of, wrt = list(derived.seeds), list(derived.gradients)
+    program = prepare(model, shapes=shapes)
+    dtype = _narrowest_type(program, [*of, *wrt])
+    needed = {t.name: Value(t).type for t in program.graph.inputs if t.name not in model.weights}
+    epsilon = float(np.finfo(types.numpy_dtype(dtype)).eps)
+    seeded = editing.seeded(model, seed)
+    problem = Problem(seeded, {}, of, rules, tolerance or _TOLERANCES[dtype], epsilon, seed)
+
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", AutodiffWarning)  # The first `vjp` gave them.
+        for positive in (False, True):  # A Log or a Sqrt may need the second.
+            generated = inputs.generate(needed, given, seed, positive)
+            problem = dataclasses.replace(problem, feeds=FeedChecker(model)({**given, **generated}))
+            comparison = Comparison(problem, wrt)
+            if comparison.is_finite or not generated:
+                break
+        rows = tuple(map(comparison.settled_row, wrt))
+        culprit = _culprit(problem, comparison, rows)
+        return Report(rows, problem.tolerance, comparison.precision, tuple(generated), culprit)
+
+
+def _narrowest_type(program: Program, checked: Sequence[str]) -> int:
+    for value in (
+        Value(program.graph.tensor(name)) for name in checked if program.graph.find(name)
+    ):
+        if value.type.containers:
+            raise UnsupportedError(f"{value} is no tensor; check a tensor before or after it")
+    held = {Value(tensor).type.dtype for graph in program.graphs() for tensor in graph.tensors()}
+    if types.BFLOAT16 in held:
+        raise UnsupportedError("ONNX Runtime cannot run bfloat16; check the model in float32")
+    return next((dtype for dtype in _TOLERANCES if dtype in held), types.FLOAT)
+
+
+def _culprit(problem: Problem, comparison: Comparison, rows: Sequence[Row]) -> Optional[str]:
+    if not comparison.is_finite:
+        return Blame(problem).of_outputs()
+    failures = [row for row in rows if row.failed]
+    if not failures:
+        return None
+    # The clearest failure is the easiest to follow.
+    clearest = max(
+        failures, key=lambda row: np.nan_to_num(np.divide(row.error, row.noise), nan=np.inf)
+    )
+    return Blame(problem).of_gradient(clearest)
