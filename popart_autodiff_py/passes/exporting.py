@@ -79,9 +79,10 @@ class _Exporter:
 
     def _declare(self, target: onnx.ValueInfoProto, tensor: Tensor) -> None:
         type, declared = Value(tensor).type, self._program.declared.get(tensor.name)
-        if declared is not None and (tensor.is_graph_input or not type.dtype or type.shape is None):
+        if declared is not None and self._main is self._program.graph:
             target.CopyFrom(declared)
-            if tensor.is_graph_input or not type.dtype or declared.type.WhichOneof("value"):
+            knows_better = type.dtype and type.shape is not None and not tensor.is_graph_input
+            if declared.type.WhichOneof("value") and not knows_better:
                 return
         target.name = tensor.name
         # Inputs name every symbol, so that those that are equal stay so when read back.

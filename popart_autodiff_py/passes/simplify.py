@@ -1,11 +1,11 @@
 """Removes dead and repeated work. Float tensors of the forward pass keep their names."""
 
-from typing import Dict, Tuple
+from typing import Dict, Iterable, Optional, Tuple
 
 from .. import _core
 from ..core import Graph, Tensor
 from ..ir.builder import Size, Value, ops
-from ..ir.dims import Symbol
+from ..ir.dims import Dim, Symbol
 from ..ir.inference import Inference
 from ..ir.op_view import OpView, Replacement, rewrite
 from .manager import Pass
@@ -17,19 +17,21 @@ def _read_shapes_early(graph: Graph, inference: Inference) -> None:
 
     No activation is then kept, or computed at all, only for its shape.
     """
-    readers = [op for op in _core.ops_of_type(graph, {"Shape"}) if op.origin and not op.domain]
+    readers = {op for op in _core.ops_of_type(graph, {"Shape"}) if op.origin and not op.domain}
     if not readers:
         return
     sources: Dict[Symbol, Tuple[Tensor, int]] = {}
-    for tensor in (*graph.inputs, *(t for op in graph.schedule() for t in op.outputs if t)):
-        type = Value(tensor).type
-        for axis, size in enumerate(() if type.containers else type.shape or ()):
-            if isinstance(size, Symbol):
-                sources.setdefault(size, (tensor, axis))
 
-    def size_of(size: object) -> Size:
+    def note(tensors: Iterable[Optional[Tensor]]) -> None:
+        for tensor in filter(None, tensors):
+            type = Value(tensor).type
+            for axis, size in enumerate(() if type.containers else type.shape or ()):
+                if isinstance(size, Symbol):
+                    sources.setdefault(size, (tensor, axis))
+
+    def size_of(size: Dim) -> Size:
         if not isinstance(size, Symbol):
-            return int(size)  # type: ignore[call-overload]
+            return size
         tensor, axis = sources[size]
         return Value(tensor).dim(axis)
 
@@ -41,8 +43,12 @@ def _read_shapes_early(graph: Graph, inference: Inference) -> None:
             return None
         return ops.Identity([size_of(size) for size in sizes])
 
-    for op in readers:
-        rewrite(op, inference, from_sources)
+    note(graph.inputs)
+    for op in graph.schedule():
+        if op in readers:
+            rewrite(op, inference, from_sources)
+        else:
+            note(op.outputs)
 
 
 def _skip_identities(graph: Graph) -> None:

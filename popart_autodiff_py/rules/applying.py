@@ -33,7 +33,7 @@ def apply_rule(
                 f"its rule returned a {type(edge).__name__} as the gradient of {x}; "
                 "return a value, or None for zero"
             )
-        if rule.broadcasts:
+        if rule.broadcasts and (rule.is_built_in or _may_match(edge.type, op.y.type, False)):
             edge = arrays.sum_to(edge, x)
         if edge.type != x.type and not _may_match(edge.type, x.type, trusted=rule.is_built_in):
             raise RuleError(

@@ -25,15 +25,19 @@ def f32(values):
 def run(model, feeds, optimise=True):
     """The outputs by name, from ONNX Runtime itself and not through `pad.Session`."""
     proto = model.to_proto() if isinstance(model, pad.Model) else model
+    names = (each.name for each in proto.graph.output)
+    return dict(zip(names, _session(proto, optimise).run(None, feeds)))
+
+
+def _session(proto, optimise):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(
+    return onnxruntime.InferenceSession(
         proto.SerializeToString(), options, ["CPUExecutionProvider"]
     )
-    return dict(zip((each.name for each in proto.graph.output), session.run(None, feeds)))
 
 
 def checked(model):
@@ -53,3 +57,10 @@ def assert_close(found, expected, tolerance=1e-4, what=""):
     assert np.shape(found) == expected.shape, what
     scale = max(1.0, np.abs(expected).max(initial=0))
     np.testing.assert_allclose(found, expected, 0, tolerance * scale, False, what)
+
+
+def as_function(model):
+    """A float64 model as a function of its feeds, on ONNX Runtime with no optimisation."""
+    session = _session(model, optimise=False)
+    names = [each.name for each in model.graph.output]
+    return lambda feeds: dict(zip(names, session.run(None, feeds)))

@@ -10,16 +10,16 @@ from ...ir.op_view import OpView
 from ...rules.applying import apply_rule
 from ..program import Program
 from .call_gradients import Gradients, call_gradient, if_gradient
-from .call_sites import CallSites
 from .coverage import rule_for
+from .iterations import Iterations
 from .loop_gradients import loop_gradient, scan_gradient
 
 
 class OpGrower:
     def __init__(
-        self, program: Program, sites: CallSites, called: Mapping[str, BwdGraphInfo]
+        self, program: Program, iterations: Iterations, called: Mapping[str, BwdGraphInfo]
     ) -> None:
-        self._program, self._sites, self._called = program, sites, called
+        self._program, self._iterations, self._called = program, iterations, called
 
     def __call__(
         self, op: Op, gradients: Sequence[Optional[Tensor]], wanted: Sequence[bool]
@@ -53,7 +53,7 @@ class OpGrower:
         if op.op_type == "If":
             return if_gradient(op, helper, gradients)
         reverse = loop_gradient if op.op_type == "Loop" else scan_gradient
-        return reverse(op, helper, gradients, self._sites)
+        return reverse(op, helper, gradients, self._iterations)
 
 
 def _typed_like(gradient: Value, x: Value) -> Tensor:

@@ -12,7 +12,7 @@ from ...ir import arrays, control_flow
 from ...ir.builder import Value, ops
 from ...ir.op_view import OpView
 from .call_gradients import Gradients, by_input, gradient_or_zeros
-from .call_sites import CallSites, carried_count, varies_in_shape
+from .iterations import Iterations, carried_count, varies_in_shape, without_symbols
 
 #: An input of the backward graph: a tensor of the body, or the gradient of the op's n-th output.
 Read = Union[Tensor, int]
@@ -94,10 +94,10 @@ class _Reversal:
 
 
 def loop_gradient(
-    op: OpView, helper: CalledGraphGradOpHelper, gradients: Gradients, sites: CallSites
+    op: OpView, helper: CalledGraphGradOpHelper, gradients: Gradients, iterations: Iterations
 ) -> Dict[int, Value]:
     reversal = _Reversal(op, helper, gradients)
-    trips = op.output(sites.kept(op.op, reversal.body_inputs[0])[0]).dim(0)
+    trips = op.output(_stack_slot(op, iterations, reversal.body_inputs[0])).dim(0)
     last = arrays.scalar(trips - 1)
     stacked = {
         slot: gradient_or_zeros(op, gradients, slot)
@@ -106,33 +106,20 @@ def loop_gradient(
     }
     initial = list(reversal.initial)
     for position, k in enumerate(reversal.carried):
-        type = initial[position].type
-        if varies_in_shape(op.op, reversal.body_inputs[2 + k]):
-            inner = Value(reversal.body_inputs[2 + k]).type
-            loose = inner.map_dims(lambda dim: dim if isinstance(dim, int) else None)
-            initial[position] = initial[position].assume(type._replace(shape=loose.shape))
+        tensor = reversal.body_inputs[2 + k]
+        if varies_in_shape(op.op, tensor):
+            initial[position] = initial[position].assume(without_symbols(Value(tensor).type))
 
     def body(iteration: Value, *state: Value) -> Tuple[List[Value], List[Value]]:
         position = last - iteration
 
         def read(each: Read) -> Value:
-            if not isinstance(each, Tensor):
-                return ops.Gather(stacked[each], position, axis=0)
-            slot, is_sequence = sites.kept(op.op, each)
-            kept = op.output(slot)
-            return (
-                ops.SequenceAt(kept, position)
-                if is_sequence
-                else ops.Gather(kept, position, axis=0)
-            )
+            if isinstance(each, Tensor):
+                return iterations.read(op, each, position)
+            return ops.Gather(stacked[each], position, axis=0)
 
         def zero(k: int, gradient: Value) -> Value:
             tensor = reversal.body_inputs[2 + k]
-            if gradient.type.containers:
-                raise UnsupportedError(
-                    f"it cannot be reversed: it replaces the carried {Value(tensor)} without "
-                    "reading it, so the length that it had is lost; carry a tensor instead"
-                )
             return arrays.zeros_like(read(tensor) if varies_in_shape(op.op, tensor) else gradient)
 
         return reversal.step(state, read, zero)[0], []
@@ -140,8 +127,15 @@ def loop_gradient(
     return reversal.by_input(control_flow.loop(trips, initial, body))
 
 
+def _stack_slot(op: OpView, iterations: Iterations, tensor: Tensor) -> int:
+    slot = iterations.stack_slot(op.op, tensor)
+    if slot is None:
+        raise UnsupportedError(f"it does not keep '{tensor.name}'; stitch its body first")
+    return slot
+
+
 def scan_gradient(
-    op: OpView, helper: CalledGraphGradOpHelper, gradients: Gradients, sites: CallSites
+    op: OpView, helper: CalledGraphGradOpHelper, gradients: Gradients, iterations: Iterations
 ) -> Dict[int, Value]:
     reversal = _Reversal(op, helper, gradients)
     count = reversal.count
@@ -157,7 +151,7 @@ def scan_gradient(
         if each in reversal.body_inputs[count:]:
             slot = reversal.body_inputs.index(each)
             return (op.inputs[slot], *layout("input", slot - count))
-        slot = sites.kept(op.op, each)[0]
+        slot = _stack_slot(op, iterations, each)
         return (op.output(slot), *layout("output", slot - count))
 
     scanned = [

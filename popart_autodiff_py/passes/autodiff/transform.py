@@ -21,6 +21,7 @@ from ..program import Program
 from .call_sites import CallSites
 from .coverage import cover, follows_callees
 from .growers import OpGrower, grow_sum
+from .iterations import Iterations, unstackable_inputs
 
 Strategy = Union[str, StitchStrategy]
 Ids = Optional[Sequence[str]]
@@ -47,6 +48,7 @@ class Autodiff:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._sites = CallSites(program.inference)
+        self._iterations = Iterations(self._sites, program.inference)
 
     def create_bwd_graph(
         self,
@@ -74,8 +76,11 @@ class Autodiff:
             raise SelectionError(f"stitch indices cannot be negative: {list(indices)}")
         graph = self._program.ir.graph(fwd_graph_id)
         stitcher = Stitcher(strategy_named(strategy), self._sites.add_output)
+        if indices is None:
+            recomputer = Stitcher(StitchStrategy.RecomputeMinimal, self._sites.add_output)
+            info = recomputer.stitch(graph, info, unstackable_inputs(graph, info))
         info = stitcher.stitch(graph, info, None if indices is None else list(indices))
-        self._sites.keep_iterations(graph, info)
+        self._iterations.keep(graph, info)
         return info
 
     def stitch_in_place(
@@ -157,7 +162,7 @@ class Autodiff:
             called[graph.id] = infos[graph.id]
         bwd = ir.create_graph(ir.unique_graph_id(f"{graph.id}_bwd"))
         helper = BackwardsGraphCreatorHelper(
-            graph, bwd, OpGrower(self._program, self._sites, called), grow_sum
+            graph, bwd, OpGrower(self._program, self._iterations, called), grow_sum
         )
         stamp = ir.stamp(graph.id, b"")
         try:
@@ -256,7 +261,7 @@ class _Callees:
             info = autodiff._populate(graph, provided, required, self._infos)
             info = autodiff.stitch(graph.id, info, self._strategy)
         else:
-            autodiff._sites.keep_iterations(graph, info)
+            autodiff._iterations.keep(graph, info)
         self._infos[graph.id] = info
 
 

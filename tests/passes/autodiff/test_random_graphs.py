@@ -1,0 +1,185 @@
+"""Random graphs with fan-out, broadcasting and nested calls, branches and loops.
+
+Each is made twice over: as ONNX text, and as NumPy closures that are the reference.
+"""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from tests.support.derivatives import assert_derivatives, normal
+from tests.support.models import parse
+
+FULL = (2, 3)
+SHAPES = [FULL, (3,), (2, 1), ()]
+UNARY = {"Tanh": np.tanh, "Neg": np.negative, "Sigmoid": lambda a: 1 / (1 + np.exp(-a))}
+BINARY = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
+
+
+def declared(name, shape):
+    return f"double[{','.join(map(str, shape))}] {name}" if shape else f"double {name}"
+
+
+class Block:
+    """A list of ops. `shapes` has the float tensors in scope, outer ones included."""
+
+    def __init__(self, maker, shapes, depth):
+        self.maker, self.rng, self.depth = maker, maker.rng, depth
+        self.shapes, self.lines, self.steps = dict(shapes), [], []
+
+    def grow(self, count):
+        kinds = [self.unary, self.binary, self.binary]
+        kinds += [self.call, self.branch, self.loop, self.scan] if self.depth else []
+        for _ in range(count):
+            self.rng.choice(kinds)()
+        return self
+
+    def evaluate(self, values):
+        values = dict(values)
+        for step in self.steps:
+            values.update(step(values))
+        return values
+
+    @property
+    def text(self):
+        return "\n".join(self.lines)
+
+    def pick(self):
+        names = list(self.shapes)
+        return self.rng.choice(names[-3:] if self.rng.random() < 0.6 else names)
+
+    def add(self, text, shapes, function):
+        names = [self.maker.name() for _ in shapes]
+        self.lines.append(f"{', '.join(names)} = {text}")
+        self.shapes.update(zip(names, shapes))
+        self.steps.append(lambda values: zip(names, function(values)))
+        return names[0]
+
+    def unary(self):
+        op, a = self.rng.choice(list(UNARY)), self.pick()
+        self.add(f"{op}({a})", [self.shapes[a]], lambda v: [UNARY[op](v[a])])
+
+    def binary(self):
+        op, a, b = self.rng.choice(list(BINARY)), self.pick(), self.pick()
+        shape = np.broadcast_shapes(self.shapes[a], self.shapes[b])
+        self.add(f"{op}({a}, {b})", [shape], lambda v: [BINARY[op](v[a], v[b])])
+
+    def result(self):
+        """A new tensor of the full shape, bounded so that loops stay well conditioned."""
+        a = self.pick()
+        wide = self.add(f"Expand({a}, full)", [FULL], lambda v: [np.broadcast_to(v[a], FULL)])
+        return self.add(f"Tanh({wide})", [FULL], lambda v: [np.tanh(v[wide])])
+
+    def inner(self, shapes, results):
+        block = Block(self.maker, shapes, self.depth - 1).grow(self.rng.randint(1, 4))
+        return block, [block.result() for _ in range(results)]
+
+    def call(self):
+        functions = self.maker.functions
+        if not functions or self.rng.random() < 0.5:
+            block, results = self.inner({"p": FULL, "q": FULL}, 2)
+            functions.append((f"F{len(functions)}", block, results))
+        name, block, results = self.rng.choice(functions)
+        a, b = self.pick(), self.pick()
+
+        def run(v):
+            values = block.evaluate({"p": v[a], "q": v[b], "c": v["c"], "n": v["n"]})
+            return [values[each] for each in results]
+
+        self.add(f"local.{name}({a}, {b}, c, n, full)", [FULL] * 2, run)
+
+    def branch(self):
+        judged = self.pick()
+        total, limit, is_large, condition = (self.maker.name() for _ in range(4))
+        self.lines.append(
+            f"""{total} = ReduceSum<keepdims=0>({judged})
+            {limit} = Constant<value = double {{0.1}}>()
+            {is_large} = Greater({total}, {limit})  {condition} = Equal({is_large}, c)"""
+        )
+        branches = [self.inner(self.shapes, 1) for _ in range(2)]
+        then, otherwise = (
+            f"{self.maker.name()} () => ({declared(results[0], FULL)}) {{ {block.text} }}"
+            for block, results in branches
+        )
+
+        def run(v):
+            block, results = branches[0 if (v[judged].sum() > 0.1) == v["c"] else 1]
+            return [block.evaluate(v)[results[0]]]
+
+        self.add(f"If({condition}) <then_branch = {then}, else_branch = {otherwise}>", [FULL], run)
+
+    def loop(self):
+        starts = [self.result(), self.result()]
+        carried, (i, go, on) = (
+            [self.maker.name() for _ in starts],
+            (self.maker.name() for _ in range(3)),
+        )
+        block, results = self.inner({**self.shapes, **dict.fromkeys(carried, FULL)}, 2)
+        inputs, outputs = (
+            ", ".join(declared(n, FULL) for n in each) for each in (carried, results)
+        )
+        body = f"""{self.maker.name()} (int64 {i}, bool {go}, {inputs}) => (bool {on}, {outputs})
+            {{ {on} = Identity({go})  {block.text} }}"""
+
+        def run(v):
+            state = [v[each] for each in starts]
+            for _ in range(v["n"]):
+                values = block.evaluate({**v, **dict(zip(carried, state))})
+                state = [values[each] for each in results]
+            return state
+
+        self.add(f"Loop(n, , {', '.join(starts)}) <body = {body}>", [FULL] * 2, run)
+
+    def scan(self):
+        start, rows, backwards = self.result(), self.result(), self.rng.randint(0, 1)
+        state, row = self.maker.name(), self.maker.name()
+        block, (following,) = self.inner({**self.shapes, state: FULL, row: FULL[1:]}, 1)
+        body = f"""{self.maker.name()} ({declared(state, FULL)}, {declared(row, FULL[1:])})
+            => ({declared(following, FULL)}) {{ {block.text} }}"""
+
+        def run(v):
+            value = v[start]
+            for each in v[rows][:: -1 if backwards else 1]:
+                value = block.evaluate({**v, state: value, row: each})[following]
+            return [value]
+
+        attrs = f"num_scan_inputs=1, scan_input_directions=[{backwards}], body = {body}"
+        self.add(f"Scan({start}, {rows}) <{attrs}>", [FULL], run)
+
+
+class Maker:
+    def __init__(self, seed):
+        self.rng, self.functions, self._numbers = random.Random(seed), [], itertools.count()
+        self.inputs = {f"x{k}": shape for k, shape in enumerate(SHAPES)}
+        self.main = Block(self, self.inputs, depth=3).grow(4)
+        self.outputs = [self.main.result(), self.main.result()]
+
+    def name(self):
+        return f"t{next(self._numbers)}"
+
+    def model(self):
+        inputs = ", ".join(declared(*each) for each in self.inputs.items())
+        outputs = ", ".join(declared(name, FULL) for name in self.outputs)
+        parts = [f"g ({inputs}, bool c, int64 n) => ({outputs}) {{ {self.main.text} }}"]
+        parts += [
+            f"""<domain: "local", opset_import: ["" : 18, "local" : 1]>
+            {name} (p, q, c, n, full) => ({", ".join(results)}) {{ {block.text} }}"""
+            for name, block, results in self.functions
+        ]
+        return parse("\n".join(parts), domains=["local"], full=np.array(FULL))
+
+    def function(self, feeds):
+        values = self.main.evaluate(feeds)
+        return {name: np.asarray(values[name]) for name in self.outputs}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_all_strategies_agree_with_the_reference(seed):
+    maker = Maker(seed)
+    values = normal(seed, **maker.inputs)
+    feeds = [
+        {**values, "c": np.array(c), "n": np.array(n)} for c, n in ((True, 2), (False, seed % 2))
+    ]
+    assert_derivatives(maker.model(), *feeds, function=maker.function)
