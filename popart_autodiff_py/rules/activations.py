@@ -98,7 +98,7 @@ def log_softmax(op: OpView, g: Value) -> Gradients:
 
 
 @rule("Dropout", no_gradient=[1])
-def dropout(op: OpView, g: Value) -> Gradients:
+def dropout(op: OpView, g: Value, *_mask_gradient: None) -> Gradients:
     ratio, training = op.input(1), op.input(2)
     if training is None or training.type.content == (False,):
         return g

@@ -35,6 +35,7 @@ CASES = [
     case("PRelu", x(2, 3, 2), x(3, 1)),
     case("Dropout", x(2, 3)),
     case("Dropout", x(2, 3), Setting(0.5), False),
+    case("Dropout", x(2, 3), Setting(0.0), True, outputs=2),
     *(case(op, x(2, 3, 4), axis=a) for op in ("Softmax", "LogSoftmax") for a in (-1, 1)),
     case("Hardmax", x(2, 3)),
     *(case(op, x(*a), x(*b)) for op in ("Add", "Sub", "Mul") for a, b in _BROADCASTS),
