@@ -65,7 +65,10 @@ class Weight:
         """The data. It may be read-only."""
         proto = self._loaded()
         try:
-            return numpy_helper.to_array(proto)
+            array = numpy_helper.to_array(proto)
+            if self.dtype == TensorProto.BFLOAT16 and proto.raw_data:  # onnx 1.17 leaves it unset.
+                return np.frombuffer(proto.raw_data, array.dtype).reshape(self.shape)
+            return array
         except (ValueError, TypeError) as error:
             raise ModelError(
                 f"the data of initializer '{proto.name}' does not fit its shape {self.shape}"
@@ -125,7 +128,9 @@ class ExternalWeight(Weight):
 
     def array(self) -> np.ndarray:
         dtype = helper.tensor_dtype_to_np_dtype(self.dtype)
-        if self._path is None or self.size == 0 or dtype.kind not in "biuf" or dtype.itemsize < 2:
+        # onnx 1.17 names float32 as the NumPy type of bfloat16.
+        is_plain = dtype.kind in "biuf" and 8 * dtype.itemsize == bits_of(self.dtype) >= 16
+        if self._path is None or self.size == 0 or not is_plain:
             return super().array()
         with self._open() as file:
             return np.asarray(np.memmap(file, dtype, "r", self.offset, self.shape))
