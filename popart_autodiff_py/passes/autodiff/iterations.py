@@ -2,13 +2,15 @@
 
 A tensor of one shape is stacked, as a further scan output. Tensors of changing shape go into a
 sequence that the loop carries. So do the elements of a sequence, with where each iteration's lie.
+An optional cannot be kept, so the loop is run again up to the iteration that it is wanted of.
 """
 
 from typing import Dict, List, Optional, Tuple
 
+from ... import _core
 from ...core import BwdGraphInfo, ExpectedConnectionType, Graph, Op, Tensor
 from ...errors import UnsupportedError
-from ...ir import attributes, control_flow
+from ...ir import arrays, attributes, control_flow
 from ...ir.builder import Value, building, ops
 from ...ir.inference import Inference
 from ...ir.op_view import OpView
@@ -76,9 +78,12 @@ class Iterations:
         for tensor in dict.fromkeys(each for each in read if each not in at_hand):
             containers = Value(tensor).type.containers
             if containers and (containers != ("sequence",) or not is_loop):
+                if is_loop and tensor in carried and _core.is_deterministic(site):
+                    continue
                 raise UnsupportedError(
                     f"{site} cannot be reversed: its backward pass needs {Value(tensor)} of every "
-                    "iteration, and ONNX cannot keep a list of those; carry a tensor instead"
+                    "iteration, which can neither be kept in a list nor, past a random or custom op, "
+                    "be computed again; carry a tensor instead"
                 )
             if is_loop and varies_in_shape(site, tensor):
                 self._collect(body, tensor)
@@ -96,6 +101,8 @@ class Iterations:
         slot = self.stack_slot(op.op, tensor)
         if slot is not None:
             return ops.Gather(op.output(slot), iteration, axis=0)
+        if tensor not in self._collections:
+            return _replay(op, iteration)[tensor.graph.inputs.index(tensor) - 2]
         collection = op.output(tensor.graph.outputs.index(self._collections[tensor]) - 1)
         if tensor not in self._extents:
             return ops.SequenceAt(collection, iteration)
@@ -144,6 +151,20 @@ class Iterations:
             site.callees = [control_flow.loop_callee(body, count + 1)]
         for each in self._extents.get(tensor, ()):
             self._stack(body, each)
+
+
+def _replay(op: OpView, iterations: Value) -> List[Value]:
+    """The values that a Loop carries after so many iterations."""
+    body, count = op.op.callees[0].graph, carried_count(op.op)
+    counter, go_on, *carried = map(Value, body.inputs[: 2 + count])
+
+    def step(index: Value, *values: Value) -> Tuple[List[Value], List[Value]]:
+        first = arrays.reshape(index, counter.shape), arrays.full(go_on.shape, True, go_on.dtype)
+        results = control_flow.inline(body, [*first, *values, *op.inputs[2 + count :]])
+        return results[1 : 1 + count], []
+
+    initial = [v.assume(without_symbols(c.type)) for v, c in zip(op.inputs[2:], carried)]
+    return control_flow.loop(iterations, initial, step)
 
 
 def _append(target: Value, source: Value, start: Optional[Value], count: Value) -> Value:

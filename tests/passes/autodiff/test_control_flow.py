@@ -65,11 +65,12 @@ def test_loop_with_a_count_that_is_fed():
 
 def test_loop_with_a_run_time_condition():
     model = parse("""g (bool start, double[2] x, double w) => (double[2] y) {
-        y = Loop(, start, x) <body = step (int64 i, bool go, double[2] v) => (bool on, double[2] next) {
+        y = Loop(most, start, x) <body = step (int64 i, bool go, double[2] v) => (bool on, double[2] next) {
             grown = Mul(v, w)  bend = Tanh(v)  next = Add(grown, bend)
             size = ReduceSumSquare<keepdims=0>(next)
             limit = Constant<value = double {50}>()  on = Less(size, limit) }>
     }""")
+    model.graph.node[0].input[0] = ""
     feeds = {"x": np.array([0.3, -0.2]), "w": np.array(1.3), "start": YES}
     assert_derivatives(model, feeds, {**feeds, "w": np.array(40.0)}, {**feeds, "start": NO})
 
@@ -221,13 +222,20 @@ def test_loop_that_reads_the_sequence_that_it_carries():
     assert_derivatives(model, *({**normal(0, x=2), **trips(n)} for n in (0, 3)))
 
 
-def test_a_carried_value_that_cannot_be_kept_is_refused():
-    model = parse("""g (int64 n, float[2] x) => (float[2] y) {
-        first = Optional(x)
-        last = Loop(n, , first) <body = step (int64 i, bool go, optional(float[2]) s)
-                => (bool on, optional(float[2]) t) {
-            on = Identity(go)  has = OptionalHasElement(s)  b = Where(has, x, x)  t = Optional(b) }>
-        y = OptionalGetElement(last)
-    }""")
+OPTIONAL = """g (int64 n, double[2] x) => (double[2] y) {
+    first = Optional(x)
+    last = Loop(n, , first) <body = step (int64 i, bool go, optional(double[2]) s)
+            => (bool on, optional(double[2]) t) {
+        on = Identity(go)  a = OptionalGetElement(s)  m = Mul(a, x)  b = Tanh(m)  t = Optional(b) }>
+    y = OptionalGetElement(last)
+}"""
+
+
+def test_loop_that_carries_an_optional():
+    assert_derivatives(parse(OPTIONAL), *({**normal(0, x=2), **trips(n)} for n in (1, 3)))
+
+
+def test_a_carried_value_that_cannot_be_reversed_is_refused():
+    model = parse(OPTIONAL.replace("b = Tanh(m)", "r = RandomUniformLike(m)  b = Mul(m, r)"))
     with pytest.raises(pad.AutodiffError, match=r"Loop 'last' in graph 'main' cannot be reversed"):
         pad.vjp(model)
