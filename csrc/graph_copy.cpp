@@ -45,6 +45,17 @@ Tensors inline_graph(Graph& source, Graph& target, const Tensors& arguments) {
   return copies_of(source.outputs());
 }
 
+Op& requeue(Op& op) {
+  Graph& graph = op.graph();
+  graph.require(&op);
+  const Tensors outputs = op.outputs();
+  Op& copy = graph.add_copy(op, op.inputs(), {});
+  copy.name = op.name;
+  graph.erase(op);
+  graph.set_op_outputs(copy, outputs);
+  return copy;
+}
+
 Graph& clone_graph(Graph& source, const std::string& id) {
   Graph& clone = source.ir().create_graph(id);
   Tensors inputs;

@@ -14,6 +14,9 @@ Tensor& add_tensor_like(Graph& target, const Tensor& original);
 /// nothing reads may be null. Graphs that the ops call are shared, not copied.
 Tensors inline_graph(Graph& source, Graph& target, const Tensors& arguments);
 
+/// Replaces an op by a copy that is the newest of its graph, and so is scheduled last.
+Op& requeue(Op& op);
+
 Graph& clone_graph(Graph& source, const std::string& id);
 
 }  // namespace pad

@@ -7,7 +7,7 @@ from __future__ import annotations
 import collections.abc
 import popart_autodiff_py.errors
 import typing
-__all__: list[str] = ['Activity', 'AliasModel', 'BackwardsGraphCreatorHelper', 'BwdGraphInfo', 'CalledGraphGradOpHelper', 'Callee', 'ExpectedConnection', 'ExpectedConnectionType', 'GradGrower', 'GradInOutMapper', 'GradOpInType', 'Graph', 'GraphError', 'Ir', 'Op', 'OpGradRegistry', 'OpTraits', 'PathMark', 'StitchStrategy', 'Stitcher', 'Tensor', 'TensorGradRegistry', 'calling_ops', 'clone_graph', 'graph_from_loss_to_loss_updater', 'inline_graph', 'is_deterministic', 'merge_repeated', 'non_differentiable_ops', 'op_kinds', 'ops_of_type', 'reachable_graphs', 'remove_dead', 'undefined_tensors', 'write_nodes']
+__all__: list[str] = ['Activity', 'AliasModel', 'BackwardsGraphCreatorHelper', 'BudgetStitcher', 'BwdGraphInfo', 'CalledGraphGradOpHelper', 'Callee', 'Dependence', 'ExpectedConnection', 'ExpectedConnectionType', 'GradGrower', 'GradInOutMapper', 'GradOpInType', 'Graph', 'GraphError', 'Ir', 'MemoryModel', 'Op', 'OpGradRegistry', 'OpTraits', 'PathMark', 'Phase', 'StitchStrategy', 'Stitcher', 'Tensor', 'TensorGradRegistry', 'calling_ops', 'clone_graph', 'graph_from_loss_to_loss_updater', 'inline_graph', 'is_deterministic', 'merge_repeated', 'non_differentiable_ops', 'op_kinds', 'ops_of_type', 'reachable_graphs', 'remove_dead', 'requeue', 'undefined_tensors', 'write_nodes']
 class GraphError(popart_autodiff_py.errors.AutodiffError):
     pass
 class PathMark:
@@ -656,6 +656,133 @@ class Stitcher:
         ...
     def stitch(self, fwd_graph: Graph, info: BwdGraphInfo, indices: collections.abc.Sequence[int] | None = None) -> BwdGraphInfo:
         ...
+class Dependence:
+    """
+    Members:
+    
+      Fixed
+    
+      Weights
+    
+      Data
+    
+      Opaque
+    """
+    Data: typing.ClassVar[Dependence]
+    Fixed: typing.ClassVar[Dependence]
+    Opaque: typing.ClassVar[Dependence]
+    Weights: typing.ClassVar[Dependence]
+    __members__: typing.ClassVar[dict[str, Dependence]]
+    @typing.overload
+    def __eq__(self, other: Dependence) -> bool:
+        ...
+    @typing.overload
+    def __eq__(self, other: typing.Any) -> bool:
+        ...
+    def __getstate__(self) -> int:
+        ...
+    def __hash__(self) -> int:
+        ...
+    def __index__(self) -> int:
+        ...
+    def __init__(self, value: int) -> None:
+        ...
+    def __int__(self) -> int:
+        ...
+    @typing.overload
+    def __ne__(self, other: Dependence) -> bool:
+        ...
+    @typing.overload
+    def __ne__(self, other: typing.Any) -> bool:
+        ...
+    def __repr__(self) -> str:
+        ...
+    def __setstate__(self, state: int) -> None:
+        ...
+    def __str__(self) -> str:
+        ...
+    @property
+    def name(self) -> str:
+        ...
+    @property
+    def value(self) -> int:
+        ...
+class Phase:
+    """
+    Members:
+    
+      Forward
+    
+      Backward
+    
+      Recomputed
+    """
+    Backward: typing.ClassVar[Phase]
+    Forward: typing.ClassVar[Phase]
+    Recomputed: typing.ClassVar[Phase]
+    __members__: typing.ClassVar[dict[str, Phase]]
+    @typing.overload
+    def __eq__(self, other: Phase) -> bool:
+        ...
+    @typing.overload
+    def __eq__(self, other: typing.Any) -> bool:
+        ...
+    def __getstate__(self) -> int:
+        ...
+    def __hash__(self) -> int:
+        ...
+    def __index__(self) -> int:
+        ...
+    def __init__(self, value: int) -> None:
+        ...
+    def __int__(self) -> int:
+        ...
+    @typing.overload
+    def __ne__(self, other: Phase) -> bool:
+        ...
+    @typing.overload
+    def __ne__(self, other: typing.Any) -> bool:
+        ...
+    def __repr__(self) -> str:
+        ...
+    def __setstate__(self, state: int) -> None:
+        ...
+    def __str__(self) -> str:
+        ...
+    @property
+    def name(self) -> str:
+        ...
+    @property
+    def value(self) -> int:
+        ...
+class MemoryModel:
+    """
+    What the tensors and ops of one graph cost.
+    """
+    def __init__(self, graph: Graph) -> None:
+        ...
+    def gates(self, backward: bool) -> list[tuple[Op, Tensor, list[Tensor]]]:
+        """
+        Each (op, an input of it, the tensors that the input is to wait for).
+        """
+    def profile(self) -> tuple[list[tuple[Op, Phase, float, float]], list[tuple[Tensor, float, int, int]]]:
+        """
+        Each step as (op, phase, arithmetic, live bytes), and each buffer that is no input or output as (its tensor, bytes, first step, last step).
+        """
+    def set_op(self, op: Op, arithmetic: typing.SupportsFloat | typing.SupportsIndex, workspace: int = 0, repeatable: bool = True) -> None:
+        ...
+    def set_tensor(self, tensor: Tensor, size: int, dependence: Dependence, pinned: bool = False) -> None:
+        ...
+class BudgetStitcher:
+    """
+    Recomputes forward values until the peak fits a budget.
+    """
+    def __init__(self, model: MemoryModel) -> None:
+        ...
+    def stitch(self, budget: typing.SupportsFloat | typing.SupportsIndex) -> tuple[float, float]:
+        """
+        The peak bytes and the extra arithmetic. A peak over the budget is the least possible, and then the graph is unchanged.
+        """
 def calling_ops(graph: Graph) -> list[Op]:
     ...
 def clone_graph(source: Graph, id: str) -> Graph:
@@ -677,6 +804,8 @@ def ops_of_type(graph: Graph, types: collections.abc.Set[str]) -> list[Op]:
 def reachable_graphs(root: Graph) -> list[Graph]:
     ...
 def remove_dead(graph: Graph, keep_writes: bool = True) -> None:
+    ...
+def requeue(op: Op) -> Op:
     ...
 def undefined_tensors(graph: Graph) -> list[Tensor]:
     ...

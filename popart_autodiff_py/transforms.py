@@ -2,11 +2,12 @@
 
 from typing import Optional
 
+from .errors import PassError
 from .model import Model, ModelSource
 from .passes import PassManager, Program, default_passes, export, prepare
 from .passes.autodiff import Strategy, strategy_named
-from .passes.grow import Request
 from .passes.loading import Shapes
+from .passes.memory import FIT_MEMORY, Budget, BudgetRequest, parse_budget
 from .passes.pipeline import Rules, open_program
 from .passes.selection import Names, as_list
 from .passes.simplify import SIMPLIFY
@@ -23,6 +24,7 @@ def grad(
     *,
     shapes: Optional[Shapes] = None,
     stitch: Strategy = _STITCH,
+    memory_budget: Optional[Budget] = None,
     stop_gradient: Names = None,
     rules: Optional[Rules] = None,
     passes: Optional[PassManager] = None,
@@ -37,11 +39,13 @@ def grad(
         allow_unused: give zeros for a tensor with no differentiable path, not an error.
         shapes: fixes an input's shape, `{"x": [8, 3]}`, or a named dimension, `{"batch": 8}`.
         stitch: which forward values are kept and which recomputed; see `StitchStrategy`.
+        memory_budget: bytes, or text such as "512MB". Forward values are recomputed until all
+            that is held at once fits, not counting the inputs, the weights and the outputs.
         stop_gradient: names or globs of tensors to treat as constants.
         rules: rules for this call only, by "Relu" or "my.domain.MyOp".
         passes: the passes to run in place of `default_passes()`.
     """
-    request = _request("grad", of, wrt, allow_unused, stitch, stop_gradient)
+    request = _request("grad", of, wrt, allow_unused, stitch, stop_gradient, memory_budget)
     return export(_run(model, request, shapes, rules, passes))
 
 
@@ -53,6 +57,7 @@ def vjp(
     allow_unused: bool = False,
     shapes: Optional[Shapes] = None,
     stitch: Strategy = _STITCH,
+    memory_budget: Optional[Budget] = None,
     stop_gradient: Names = None,
     rules: Optional[Rules] = None,
     passes: Optional[PassManager] = None,
@@ -61,7 +66,7 @@ def vjp(
 
     `of` may be any float tensors, and is by default the model's float outputs.
     """
-    request = _request("vjp", of, wrt, allow_unused, stitch, stop_gradient)
+    request = _request("vjp", of, wrt, allow_unused, stitch, stop_gradient, memory_budget)
     return export(_run(model, request, shapes, rules, passes))
 
 
@@ -73,6 +78,7 @@ def jvp(
     allow_unused: bool = False,
     shapes: Optional[Shapes] = None,
     stitch: Strategy = _STITCH,
+    memory_budget: Optional[Budget] = None,
     stop_gradient: Names = None,
     rules: Optional[Rules] = None,
     passes: Optional[PassManager] = None,
@@ -81,7 +87,7 @@ def jvp(
 
     The arguments are those of `vjp`.
     """
-    request = _request("jvp", of, wrt, allow_unused, stitch, stop_gradient)
+    request = _request("jvp", of, wrt, allow_unused, stitch, stop_gradient, memory_budget)
     return export(_run(model, request, shapes, rules, passes))
 
 
@@ -93,6 +99,7 @@ def hvp(
     allow_unused: bool = False,
     shapes: Optional[Shapes] = None,
     stitch: Strategy = _STITCH,
+    memory_budget: Optional[Budget] = None,
     stop_gradient: Names = None,
     rules: Optional[Rules] = None,
     passes: Optional[PassManager] = None,
@@ -101,7 +108,7 @@ def hvp(
 
     The arguments are those of `grad`.
     """
-    request = _request("hvp", of, wrt, allow_unused, stitch, stop_gradient)
+    request = _request("hvp", of, wrt, allow_unused, stitch, stop_gradient, memory_budget)
     return export(_run(model, request, shapes, rules, passes))
 
 
@@ -113,6 +120,7 @@ def jacobian(
     allow_unused: bool = False,
     shapes: Optional[Shapes] = None,
     stitch: Strategy = _STITCH,
+    memory_budget: Optional[Budget] = None,
     stop_gradient: Names = None,
     rules: Optional[Rules] = None,
     passes: Optional[PassManager] = None,
@@ -121,7 +129,7 @@ def jacobian(
 
     It runs one backward pass for each element of `of`. The arguments are those of `vjp`.
     """
-    request = _request("jacobian", of, wrt, allow_unused, stitch, stop_gradient)
+    request = _request("jacobian", of, wrt, allow_unused, stitch, stop_gradient, memory_budget)
     return export(_run(model, request, shapes, rules, passes))
 
 
@@ -138,6 +146,7 @@ def split_vjp(
     """`vjp` in two models: a forward one that also returns what is saved, and a backward one."""
     splitter, passes = Splitter(), default_passes()
     passes.replace(splitter.grow.name, splitter.grow)
+    passes.remove(FIT_MEMORY.name)  # No runtime can merge or reorder across two models.
     request = _request("vjp", of, wrt, False, stitch, stop_gradient)
     return splitter.models(_run(model, request, shapes, rules, passes))
 
@@ -150,21 +159,28 @@ def expand_gradient_ops(model: ModelSource) -> Model:
 
 
 def _request(
-    mode: str, of: Names, wrt: Names, allow_unused: bool, stitch: Strategy, stop_gradient: Names
-) -> Request:
-    return Request(
+    mode: str,
+    of: Names,
+    wrt: Names,
+    allow_unused: bool,
+    stitch: Strategy,
+    stop_gradient: Names,
+    memory_budget: Optional[Budget] = None,
+) -> BudgetRequest:
+    return BudgetRequest(
         mode,
         as_list(of, "of"),
         as_list(wrt, "wrt"),
         allow_unused,
         strategy_named(stitch),
         as_list(stop_gradient, "stop_gradient") or (),
+        memory_budget=parse_budget(memory_budget),
     )
 
 
 def _run(
     model: ModelSource,
-    request: Request,
+    request: BudgetRequest,
     shapes: Optional[Shapes],
     rules: Optional[Rules],
     passes: Optional[PassManager],
@@ -172,4 +188,6 @@ def _run(
     program = open_program(model, shapes, rules)
     program.request = request
     (passes or default_passes()).run(program)
+    if request.memory_budget is not None and "fitted" not in program.facts:
+        raise PassError(f"memory_budget needs the pass '{FIT_MEMORY.name}' among the passes")
     return program

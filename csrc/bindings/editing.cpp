@@ -65,6 +65,7 @@ void bind_editing(py::module_& module) {
   module.def("reachable_graphs", &reachable_graphs, "root"_a, kHandle)
       .def("inline_graph", &inline_graph, "source"_a, "target"_a, "arguments"_a, kHandle)
       .def("clone_graph", &clone_graph, "source"_a, "id"_a, kHandle)
+      .def("requeue", &requeue, "op"_a, kHandle)
       .def("remove_dead", &remove_dead, "graph"_a, "keep_writes"_a = true)
       .def("merge_repeated", &merge_repeated, "graph"_a)
       .def("ops_of_type", &ops_of_type, "graph"_a, "types"_a, kHandle)

@@ -12,4 +12,5 @@ PYBIND11_MODULE(_core, module) {
   bind_analyses(module);
   bind_growing(module);
   bind_stitching(module);
+  bind_memory(module);
 }

@@ -12,6 +12,15 @@ from ..model import Model
 from ..passes import default_passes
 from . import common
 
+stop_gradient_option = common.names_option(
+    "--stop-gradient", "A tensor or a glob to treat as a constant."
+)
+memory_budget_option = click.option(
+    "--memory-budget",
+    metavar="SIZE",
+    help="Recompute until the activations fit, as in 512MB. It needs fixed shapes.",
+)
+
 
 def _command(transform: Callable[..., Model], summary: str, example: str) -> click.Command:
     name = transform.__name__
@@ -23,7 +32,8 @@ def _command(transform: Callable[..., Model], summary: str, example: str) -> cli
     @common.wrt_option
     @common.shape_option
     @click.option("--allow-unused", is_flag=True, help="Give zeros where there is no path.")
-    @common.names_option("--stop-gradient", "A tensor or a glob to treat as a constant.")
+    @stop_gradient_option
+    @memory_budget_option
     @click.option(
         "--stitch",
         default="SafeAddFwdOutputs",

@@ -17,6 +17,7 @@ from .grow import GROW_GRADIENTS
 from .infer_shapes import INFER_SHAPES
 from .loading import Shapes, load
 from .manager import PassManager
+from .memory import FIT_MEMORY
 from .program import Program
 from .raise_opset import RAISE_OPSET
 from .simplify import SIMPLIFY
@@ -29,7 +30,7 @@ NORMALISING = (RAISE_OPSET, INFER_SHAPES, FOLD_SHAPES, EXPAND_GRADIENT_OPS)
 
 def default_passes() -> PassManager:
     """A new manager with the passes that every transform runs, to change and pass as `passes`."""
-    return PassManager([*NORMALISING, GROW_GRADIENTS, SIMPLIFY])
+    return PassManager([*NORMALISING, GROW_GRADIENTS, SIMPLIFY, FIT_MEMORY])
 
 
 def open_program(

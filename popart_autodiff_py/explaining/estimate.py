@@ -1,0 +1,141 @@
+"""Grows the backward pass of a model, and adds up what the step needs."""
+
+import math
+from typing import Dict, Iterable, List, Optional, Sequence
+
+from ..core import Activity, Phase, Tensor
+from ..errors import SelectionError, did_you_mean
+from ..ir import types
+from ..ir.builder import Value
+from ..model import ModelSource
+from ..passes import PassManager, Program, prepare, selection
+from ..passes.grow import GROW_GRADIENTS
+from ..passes.loading import Shapes
+from ..passes.memory import FIT_MEMORY, Budget, BudgetRequest, parse_budget
+from ..passes.memory.costs import Costs, bytes_of, require_static_inputs
+from ..passes.pipeline import Rules
+from ..passes.selection import Names, as_list
+from ..passes.simplify import SIMPLIFY
+from .report import Explanation, LargeTensor
+from .step import Step
+
+#: How many numbers each keeps for each element of a weight, in float32 or wider.
+STATE_SLOTS = {"adamw": 2, "adam": 2, "lamb": 2, "momentum": 1, "sgd": 0}
+_LARGEST = 10
+#: Each search for where a path ends walks the graph.
+_MOST_PATHS_TRACED = 50
+
+
+def explain(
+    model: ModelSource,
+    of: Names = None,
+    wrt: Names = None,
+    *,
+    shapes: Optional[Shapes] = None,
+    memory_budget: Optional[Budget] = None,
+    optimizer: str = "adamw",
+    stop_gradient: Names = None,
+    rules: Optional[Rules] = None,
+) -> Explanation:
+    """Estimates the memory and arithmetic of one training step, without running anything.
+
+    `model` is the forward model, and its inputs need fixed sizes. `optimizer` is "adamw", "adam",
+    "lamb", "momentum" or "sgd". The other arguments are those of `grad`, or of `vjp` where `of`
+    is not one scalar.
+    """
+    name = str(optimizer).lower()
+    if name not in STATE_SLOTS:
+        hint = did_you_mean(name, STATE_SLOTS) or f" Choose from {', '.join(STATE_SLOTS)}."
+        raise SelectionError(f"there is no optimizer {optimizer!r}.{hint}")
+    budget = parse_budget(memory_budget)
+    program = prepare(model, shapes=shapes, rules=rules)
+    require_static_inputs(program, "explain")
+    named = as_list(of, "of")
+    targets = selection.select_of(program.graph, named)
+    program.request = BudgetRequest(
+        "grad" if _is_one_scalar(targets) else "vjp",
+        named,
+        as_list(wrt, "wrt"),
+        allow_unused=True,
+        stop_gradient=as_list(stop_gradient, "stop_gradient") or (),
+        memory_budget=budget,
+    )
+    PassManager([GROW_GRADIENTS]).run(program)
+    no_gradient = _without_gradient(program, targets)
+    PassManager([SIMPLIFY, FIT_MEMORY]).run(program)
+    return _added_up(program, no_gradient, name, budget)
+
+
+def _is_one_scalar(tensors: Sequence[Tensor]) -> bool:
+    type = Value(tensors[0]).type
+    return not tensors[1:] and not type.containers and set(type.shape or ()) <= {1}
+
+
+def _without_gradient(program: Program, of: List[Tensor]) -> Dict[str, str]:
+    graph, chosen = program.graph, program.derivatives["gradients"]
+    weights = [tensor for tensor in graph.inputs if tensor.name in program.weights]
+    activity = Activity(graph, weights, of)
+    reasons: Dict[str, str] = {}
+    traced = 0
+    for tensor in weights:
+        name, type = tensor.name, Value(tensor).type
+        if not tensor.differentiable:
+            if program.weights[name].size > types.MOST_CONTENT:  # Smaller ones are shapes.
+                reasons[name] = f"it is {types.dtype_name(type.dtype)}, not floating-point"
+        elif not activity.is_active(tensor):
+            traced += 1
+            reasons[name] = (
+                selection._where_path_ends(tensor, of)
+                if traced <= _MOST_PATHS_TRACED
+                else "no differentiable path to the output"
+            )
+        elif name not in chosen:
+            reasons[name] = program.derivatives.get("left_out", {}).get(name, "it is not in wrt")
+    return reasons
+
+
+def _total_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(bytes_of(Value(tensor).type) or 0 for tensor in tensors)
+
+
+def _state_bytes(program: Program, optimizer: str) -> int:
+    trained = [program.weights.get(name) for name in program.derivatives["gradients"]]
+    one_slot = sum(max(w.nbytes, 4 * math.prod(w.shape)) for w in trained if w is not None)
+    return STATE_SLOTS[optimizer] * one_slot
+
+
+def _added_up(
+    program: Program, no_gradient: Dict[str, str], optimizer: str, budget: Optional[int]
+) -> Explanation:
+    graph, costs = program.graph, Costs(program)
+    if budget is None:  # Otherwise fitting it has warned.
+        costs.warn_of_unsized()
+    gradients = [graph.tensor(name) for name in program.derivatives["gradients"].values()]
+    weights = [tensor for tensor in graph.inputs if tensor.name in program.weights]
+    step = Step(costs.model, gradients)
+    sized = [(each.tensor, each.bytes, each.role) for each in step.held]
+    sized += [(tensor, _total_bytes([tensor]), "weight") for tensor in weights]
+    sized.sort(key=lambda row: (-row[1], row[2] == "temporary"))
+    return Explanation(
+        bytes={
+            "weights": _total_bytes(weights),
+            "gradients": _total_bytes(gradients),
+            "optimizer_state": _state_bytes(program, optimizer),
+            "inputs_and_outputs": _total_bytes(
+                {*graph.inputs, *graph.outputs} - {*weights, *gradients}
+            ),
+            "peak_activations": int(step.live.max(initial=0)),
+        },
+        saved_bytes=sum(each.bytes for each in step.held if each.role == "saved"),
+        arithmetic={
+            name.lower(): step.arithmetic_of(phase) for name, phase in Phase.__members__.items()
+        },
+        largest=[
+            LargeTensor(tensor.name, str(Value(tensor).type), size, role)
+            for tensor, size, role in sized[:_LARGEST]
+        ],
+        no_gradient=no_gradient,
+        optimizer=optimizer,
+        memory_budget=budget,
+        _step=step,
+    )
