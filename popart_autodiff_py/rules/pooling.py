@@ -1,15 +1,46 @@
 """The pools."""
 
 import math
-from typing import Optional
+from typing import Any, Callable, List, Optional
 
-from ..ir import arrays
+from ..ir import arrays, types
 from ..ir.builder import Value, ops
-from ..ir.op_view import OpView
+from ..ir.op_view import OpView, Replacement
 from . import windows
 from .applying import Gradients
-from .registry import rule
+from .registry import decomposition, rule
 from .views import scatter_to_positions
+
+
+@decomposition("MaxPool", "AveragePool", "LpPool")
+def pool_with_plain_geometry(op: OpView) -> Replacement:
+    """Spells out the padding where ONNX's shape inference differs from what ONNX Runtime computes.
+
+    That is for some SAME paddings, and where `ceil_mode` would start a window past the image.
+    The runtime would refuse a backward graph whose shapes contradict those that it infers.
+    """
+    x, attrs = op.x, op.attrs
+    is_same = attrs["auto_pad"].startswith("SAME")
+    if not (is_same or attrs["ceil_mode"]):
+        return None
+    sizes, counts = x.shape[2:], op.y.shape[2:]
+    if not all(isinstance(size, int) and size > 0 for size in (*sizes, *counts)):
+        return None
+    window = windows.window_of(op, attrs["kernel_shape"], x, op.y)
+    before: List[Any] = list(window.before)
+    needed: List[Any] = window.after(sizes, counts)
+    after: List[Any] = list((attrs.get("pads") or [0] * 2 * len(sizes))[len(sizes) :])
+    if is_same:
+        after = [total - start for total, start in zip(windows.same_padding(window, x), before)]
+        is_plain = min(after) >= 0 and max(window.dilations) == 1
+    else:
+        is_plain = all(given <= end for given, end in zip(after, needed))
+    after = list(map(min, after, needed))
+    if is_plain or (op.has_output(1) and min(before + after) < 0):
+        return None
+    cropped = windows.fit(x, [min(b, 0) for b in before], [min(a, 0) for a in after])
+    plain = {**attrs, "auto_pad": None, "pads": [max(size, 0) for size in before + after]}
+    return ops(op.op_type, cropped, outputs=op.num_outputs, **plain)
 
 
 @rule("MaxPool")
@@ -47,7 +78,10 @@ def average_pool(op: OpView, g: Value) -> Gradients:
     x, attrs, wide = op.x, op.attrs, arrays.widen(g)
     window = windows.window_of(op, attrs["kernel_shape"], x, g)
     is_padded = any(attrs.get("pads") or ()) or attrs["auto_pad"].startswith("SAME")
-    if not attrs["ceil_mode"] and (attrs["count_include_pad"] or not is_padded):
+    # Even without `ceil_mode`, a window overhangs an image that is smaller than itself.
+    spans = window.covered([1] * len(window.kernel))
+    fits = all(isinstance(size, int) and size >= span for size, span in zip(x.shape[2:], spans))
+    if fits and not attrs["ceil_mode"] and (attrs["count_include_pad"] or not is_padded):
         share = wide / math.prod(attrs["kernel_shape"])
     else:
         share = wide / _elements_in_windows(window, x, wide)
@@ -72,3 +106,55 @@ def global_max_pool(op: OpView, g: Value) -> Gradients:
     first = ops.ArgMax(arrays.reshape(op.x, flat_sizes), axis=2)
     flat = arrays.scatter_into_zeros(flat_sizes, first, arrays.reshape(g, [batch, channels, 1]), 2)
     return arrays.reshape_like(flat, op.x)
+
+
+@rule("MaxUnpool")
+def max_unpool(op: OpView, g: Value) -> Gradients:
+    """Of the elements that have one index, the last overwrites the others."""
+    indices = ops.Reshape(op.inputs[1], [-1])
+    order, total = arrays.arange(indices.dim(0)), arrays.product(g.dims)
+    last = ops.ScatterElements(
+        arrays.full([total], 0, types.INT64), indices, order, reduction="max"
+    )
+    taken = ops.Gather(arrays.reshape(g, [total]), indices)
+    return arrays.reshape_like(
+        ops.Where(ops.Equal(ops.Gather(last, indices), order), taken, 0), op.x
+    )
+
+
+def _through_norm(op: OpView, g: Value, spread: Callable[[Value], Value]) -> Value:
+    """The gradient of p-norms, which `spread` hands to their elements. It is 0 at a norm of 0."""
+    x, y, share, p = arrays.widen(op.x), arrays.widen(op.y), arrays.widen(g), op.attrs["p"]
+    if p == 1:
+        return arrays.cast(ops.Sign(x) * spread(share), g.dtype)
+    is_zero = ops.Equal(y, 0)
+    norm = ops.Where(is_zero, 1, y)
+    share = ops.Where(is_zero, 0, share / (norm if p == 2 else norm ** (p - 1)))
+    slope = x if p == 2 else ops.Sign(x) * ops.Abs(x) ** (p - 1)
+    return arrays.cast(slope * spread(share), g.dtype)
+
+
+@rule("LpPool")
+def lp_pool(op: OpView, g: Value) -> Gradients:
+    window = windows.window_of(op, op.attrs["kernel_shape"], op.x, g)
+    return _through_norm(op, g, lambda share: spread_evenly(share, window, op.x))
+
+
+@rule("GlobalLpPool")
+def global_lp_pool(op: OpView, g: Value) -> Gradients:
+    return _through_norm(op, g, lambda share: share)
+
+
+@rule("LRN")
+def local_response_normalization(op: OpView, g: Value) -> Gradients:
+    x, wide = arrays.widen(op.x), arrays.widen(g)
+    size, alpha, beta, bias = (op.attrs[name] for name in ("size", "alpha", "beta", "bias"))
+
+    def neighbourhood_sums(value: Value, before: int) -> Value:
+        padded, channels = arrays.pad_axis(value, 1, before, size - 1 - before), x.dim(1)
+        return arrays.add_all([arrays.slice_axis(padded, 1, k, k + channels) for k in range(size)])
+
+    base = neighbourhood_sums(x * x, (size - 1) // 2) * (alpha / size) + bias
+    direct = wide * base**-beta
+    through_base = x * neighbourhood_sums(direct * x / base, size // 2) * (2 * alpha * beta / size)
+    return arrays.cast(direct - through_base, g.dtype)

@@ -7,7 +7,7 @@ from ..ir.builder import Size, Value, ops
 from ..ir.op_view import OpView
 
 
-def _known(size: Size) -> Size:
+def known(size: Size) -> Size:
     """An int where the size is static."""
     if isinstance(size, Value) and size.type.is_constant and size.type.content:
         return size.type.content[0]
@@ -15,7 +15,12 @@ def _known(size: Size) -> Size:
 
 
 def _at_least_zero(size: Size) -> Size:
-    return max(size, 0) if isinstance(size, int) else _known(ops.Max(size, 0))
+    return max(size, 0) if isinstance(size, int) else known(ops.Max(size, 0))
+
+
+def half(size: Size) -> Size:
+    """Rounded towards zero, whatever its sign."""
+    return int(size / 2) if isinstance(size, int) else known(ops.Div(size, 2))
 
 
 class Window(NamedTuple):
@@ -38,9 +43,15 @@ class Window(NamedTuple):
 
     def after(self, image: Sequence[Size], counts: Sequence[Size]) -> List[Size]:
         """How far the last window ends past the image. It is negative where it ends short."""
-        return [
-            _known(c - b - size) for c, b, size in zip(self.covered(counts), self.before, image)
-        ]
+        return [known(c - b - size) for c, b, size in zip(self.covered(counts), self.before, image)]
+
+
+def same_padding(window: Window, image: Value) -> List[Size]:
+    """What ONNX Runtime adds to a pool's axes: it ignores dilations, and may take away."""
+    return [
+        known(((size + stride - 1) // stride - 1) * stride + width - size)
+        for size, width, stride in zip(image.dims[2:], window.kernel, window.strides)
+    ]
 
 
 def window_of(op: OpView, kernel: Sequence[Size], image: Value, windows: Value) -> Window:
@@ -52,17 +63,19 @@ def window_of(op: OpView, kernel: Sequence[Size], image: Value, windows: Value) 
     window = Window(kernel, strides, dilations, before, attrs.get("group", 1))
     if not mode.startswith("SAME") and not attrs.get("output_shape"):
         return window
-    totals = window._replace(before=[0] * count).after(image.dims[2:], windows.dims[2:])
-    totals = [t + extra for t, extra in zip(totals, attrs.get("output_padding") or [0] * count)]
     # The odd one of the padding goes at the end only for SAME_UPPER.
     odd = 0 if mode == "SAME_UPPER" else 1
-    return window._replace(before=[_known((_at_least_zero(total) + odd) // 2) for total in totals])
+    if op.op_type.endswith("Pool"):
+        return window._replace(before=[half(total + odd) for total in same_padding(window, image)])
+    totals = window._replace(before=[0] * count).after(image.dims[2:], windows.dims[2:])
+    totals = [t + extra for t, extra in zip(totals, attrs.get("output_padding") or [0] * count)]
+    return window._replace(before=[known((_at_least_zero(total) + odd) // 2) for total in totals])
 
 
-def _fit(x: Value, before: Sequence[Size], after: Sequence[Size]) -> Value:
-    """Pads the spatial axes, or crops them where the amount is negative."""
+def fit(x: Value, before: Sequence[Size], after: Sequence[Size]) -> Value:
+    """Pads the trailing axes, or crops them where the amount is negative."""
     x = arrays.pad(x, [_at_least_zero(b) for b in before], [_at_least_zero(a) for a in after])
-    for axis, (start, end) in enumerate(zip(before, after), 2):
+    for axis, (start, end) in enumerate(zip(before, after), x.rank - len(before)):
         start, end = _at_least_zero(-start), _at_least_zero(-end)
         x = arrays.slice_axis(x, axis, start, arrays.END if end == 0 else x.dim(axis) - end)
     return x
@@ -90,7 +103,7 @@ def spread(windows: Value, kernel: Value, window: Window, image: Sequence[Size])
         if all(size < stride for size, stride in zip(extra, window.strides)):
             return ops.ConvTranspose(windows, kernel, output_padding=extra, **attrs)
     whole = ops.ConvTranspose(windows, kernel, **_attrs(window, [0] * 2 * len(image)))
-    return _fit(whole, [-size for size in window.before], [-size for size in after])
+    return fit(whole, [-size for size in window.before], [-size for size in after])
 
 
 def _padded(image: Value, window: Window, counts: Sequence[Size]) -> Tuple[Value, List[Size]]:
@@ -98,8 +111,8 @@ def _padded(image: Value, window: Window, counts: Sequence[Size]) -> Tuple[Value
     after = window.after(image.dims[2:], counts)
     zeros: List[Size] = [0] * len(counts)
     if not _are_static([*window.before, *after]):
-        return _fit(image, window.before, after), zeros + zeros
-    cropped = _fit(image, zeros, [-_at_least_zero(-size) for size in after])
+        return fit(image, window.before, after), zeros + zeros
+    cropped = fit(image, zeros, [-_at_least_zero(-size) for size in after])
     return cropped, [*window.before, *map(_at_least_zero, after)]
 
 

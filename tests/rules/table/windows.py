@@ -82,6 +82,31 @@ def average_pool(image, opset=19, **attrs):
     return case("AveragePool", image, reference=reference, opset=opset, **attrs)
 
 
+def lp_pool(image, **attrs):
+    def reference(a):
+        return np.linalg.norm(patches(a, attrs["kernel_shape"], attrs, 0), attrs.get("p", 2), -1)
+
+    return case("LpPool", image, reference=reference, **attrs)
+
+
+def max_unpool(pooled, indices, shape, *more, **attrs):
+    def reference(a, *_):
+        y = np.zeros(shape)
+        np.put(y, indices, a)
+        return y
+
+    return case("MaxUnpool", pooled, indices, *more, reference=reference, **attrs)
+
+
+def lrn(image, size, alpha=0.5, beta=0.75, bias=1.5):
+    def reference(a):
+        channels = np.arange(a.shape[1])
+        near = abs(channels - channels[:, None]) <= size // 2
+        return a / (bias + alpha / size * np.einsum("cd,ndhw->nchw", near, a * a)) ** beta
+
+    return case("LRN", image, reference=reference, size=size, alpha=alpha, beta=beta, bias=bias)
+
+
 CASES = [
     conv(x(2, 2, 4, 4), fixed(3, 2, 3, 3), x(3), pads=[1, 1, 1, 1]),
     conv(x(1, 2, 5, 6), fixed(2, 2, 2, 3), strides=[2, 2], pads=[0, 1, 1, 0]),
@@ -123,4 +148,17 @@ CASES = [
     average_pool(x(1, 1, 5), kernel_shape=[2], strides=[2], auto_pad="SAME_UPPER"),
     case("GlobalAveragePool", x(2, 2, 2, 3)),
     case("GlobalMaxPool", x(2, 2, 2, 3), reference=lambda a: a.max((2, 3), keepdims=True)),
+    lp_pool(x(1, 2, 3, 4), kernel_shape=[2, 2], strides=[1, 2], pads=[1, 0, 0, 1]),
+    lp_pool(x(2, 1, 6), kernel_shape=[2], dilations=[2], strides=[2], ceil_mode=1, p=3),
+    lp_pool(x(1, 1, 5), kernel_shape=[2], auto_pad="SAME_LOWER", p=1),
+    case(
+        "GlobalLpPool",
+        x(2, 2, 3),
+        p=3,
+        reference=lambda a: np.linalg.norm(a, 3, 2, keepdims=True),
+    ),
+    max_unpool(x(1, 2, 2), [[[1, 1], [3, 5]]], (1, 2, 3), kernel_shape=[2], strides=[1]),
+    max_unpool(x(1, 1, 2), [[[0, 3]]], (1, 1, 5), [1, 1, 5], kernel_shape=[2], strides=[2]),
+    lrn(x(2, 4, 1, 2), 3),
+    lrn(x(1, 2, 2, 1), 5),
 ]
