@@ -186,6 +186,13 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     return parts.pop() if len(parts) == 1 else _applied("broadcast", tuple(sorted(parts, key=str)))
 
 
+def may_stretch(size: Dim, result: Dim) -> bool:
+    """Whether `size`, which broadcasts to `result`, may be 1 while that is not."""
+    if isinstance(size, int):
+        return size == 1 and result != 1
+    return result not in (1, size) and not _is_capped(size, [result])
+
+
 def _is_capped(dim: Dim, others: Iterable[Dim]) -> bool:
     """Whether `dim` is min(n, c), with c above 1 and n among `others`.
 

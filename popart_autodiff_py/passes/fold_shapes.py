@@ -29,6 +29,23 @@ def _dropout(op: OpView) -> Replacement:
     return op.x if is_off and not op.has_output(1) else None
 
 
+def _expand_to_nothing(op: OpView) -> Replacement:
+    """ONNX Runtime's optimiser takes expanding a 1 to a constant 0 for doing nothing."""
+    shape, target = op.x.type.shape, op.inputs[1].constant
+    if shape is None or target is None:
+        return None
+    axes = [-k for k, size in enumerate(target[::-1][: len(shape)], 1) if size == 0 != shape[-k]]
+    nothing = [0] * len(axes)
+    return ops.Expand(ops.Slice(op.x, nothing, nothing, axes), op.inputs[1]) if axes else None
+
+
+def _range_of_vectors(op: OpView) -> Replacement:
+    """ONNX's checks refuse bounds of shape [1] once they know of it, as they may after folding."""
+    if all(x.type.shape != (1,) for x in op.inputs):
+        return None
+    return ops.Range(*(arrays.reshape(x, []) for x in op.inputs), **op.attrs)
+
+
 def _if(op: OpView) -> Replacement:
     content = op.x.type.content
     if not op.x.type.is_constant or not content:
@@ -79,7 +96,9 @@ def _flattened_softmax(op: OpView) -> Replacement:
 _FOLDS: Dict[str, Callable[[OpView], Replacement]] = {
     "CastLike": _cast_like,
     "Dropout": _dropout,
+    "Expand": _expand_to_nothing,
     "If": _if,
+    "Range": _range_of_vectors,
     "Reshape": _flattened_softmax,
     "SequenceAt": _sequence_at,
     "SplitToSequence": _split_to_sequence,

@@ -1,13 +1,14 @@
 """Gives every tensor a type, with symbolic dimensions, and each use of a called graph its own."""
 
-from typing import Dict, List, Optional, Sequence, Tuple
+import functools
+from typing import Callable, Dict, List, Optional, Sequence, Tuple
 
 from .. import _core
 from ..core import Graph, Op
 from ..errors import AutodiffError, ModelError
 from ..ir import attributes, control_flow, dims, types
 from ..ir.builder import Value, building
-from ..ir.op_view import OpView, blaming
+from ..ir.op_view import OpView, Replacement, blaming
 from ..ir.types import BOOL, INT64, UNKNOWN, TensorType
 from ..rules import registry
 from .manager import Pass
@@ -44,6 +45,8 @@ class GraphTyper:
                     found = [UNKNOWN] * len(outputs)
                 if found and not found[0].dtype:
                     found = self._type_custom(op, found)
+                if found and found[0].shape is None and not found[0].containers:
+                    found = self._type_unranked(op, found)
             for tensor, type in zip(outputs, found):
                 if tensor is not None:
                     tensor.type = type
@@ -53,19 +56,39 @@ class GraphTyper:
         found: List[TensorType] = list(inferred)
         decomposition = registry.DECOMPOSITIONS.get((op.domain, op.op_type))
         if decomposition and all(t is None or Value(t).type.dtype for t in op.inputs):
-            ir = self._program.ir
-            try:
-                with building(ir.create_graph(ir.unique_graph_id("scratch")), self._inference):
-                    values = decomposition.function(OpView(op))
-            except AutodiffError:  # It is reported later, if a gradient has to pass through.
-                values = None
-            for slot, value in enumerate([values] if isinstance(values, Value) else values or ()):
-                if value is not None and slot < len(found):
-                    found[slot] = value.type
+            found = [
+                new or old for old, new in zip(found, self._traced(op, decomposition.function))
+            ]
         for slot, tensor in enumerate(op.outputs):
             if op.domain and tensor is not None and not found[slot].dtype:
                 found[slot] = self._inference.complete(Value(tensor).type)
         return found
+
+    def _type_unranked(self, op: Op, inferred: Types) -> Types:
+        if (op.domain, op.op_type) == ("", "Squeeze"):
+            return [_squeezed(op) or inferred[0]]
+        key = (op.domain, op.op_type)
+        is_typed = all(t is None or Value(t).type.dtype for t in op.inputs)
+        if key in registry.RULES or key in registry.DECOMPOSITIONS or not is_typed:
+            return inferred
+        from .function_bodies import expand_body  # It types bodies with this class.
+
+        found = self._traced(op, functools.partial(expand_body, self._program))
+        return [new or old for old, new in zip(inferred, found)]
+
+    def _traced(
+        self, op: Op, replacement: Callable[[OpView], Replacement]
+    ) -> List[Optional[TensorType]]:
+        """The types that the op's outputs would have if it were replaced."""
+        ir = self._program.ir
+        try:
+            with building(ir.create_graph(ir.unique_graph_id("scratch")), self._inference):
+                values = replacement(OpView(op))
+        except AutodiffError:  # It is reported later, if a gradient has to pass through.
+            values = None
+        listed = [values] if isinstance(values, Value) else values or ()
+        found = [None if value is None else value.type for value in listed]
+        return found + [None] * (len(op.outputs) - len(found))
 
     def _specialise(self, op: Op, subgraph: int, inputs: Types) -> List[TensorType]:
         """Makes the op call a copy of its callee for these inputs, and gives its output types."""
@@ -165,6 +188,27 @@ class GraphTyper:
         items = [TensorType(t.dtype, t.shape) if t.containers else t for t in inputs[:own]]
         outputs = self._specialise(op, 0, [*items, *inputs[own:]])
         return [TensorType(type.dtype, type.shape, containers=("sequence",)) for type in outputs]
+
+
+def _squeezed(op: Op) -> Optional[TensorType]:
+    """A Squeeze with no axes keeps every symbolic size, if a reader needs that many axes."""
+    view = OpView(op)
+    x = view.x.type
+    if x.shape is None or view.input(1) is not None:
+        return None
+    shape = tuple(size for size in x.shape if size != 1)
+    needed = max(map(_least_rank_read, view.y.tensor.consumers), default=0)
+    return TensorType(x.dtype, shape) if needed == len(shape) else None
+
+
+def _least_rank_read(op: Op) -> int:
+    attrs = attributes.decode(None, op.attributes)
+    if op.domain:
+        return 0
+    if op.op_type in ("Split", "Concat", "Softmax", "LogSoftmax"):
+        axis = attrs.get("axis", 0)
+        return axis + 1 if axis >= 0 else -axis
+    return len(attrs.get("perm", ())) if op.op_type == "Transpose" else 0
 
 
 def _if_non_negative(limit: object) -> object:

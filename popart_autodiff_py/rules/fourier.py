@@ -15,7 +15,7 @@ def _transform(op: OpView, x: Value, axis: Value, inverse: bool = False) -> Valu
     """Two-sided, and as long as `x` is."""
     if op.opset >= _AXIS_IS_INPUT_FROM:
         return ops.DFT(x, None, axis, inverse=inverse)
-    return ops.DFT(x, axis=axis.constant, inverse=inverse)
+    return ops.DFT(x, axis=(axis.type.content or ())[0], inverse=inverse)
 
 
 def _size(x: Value, axis: Value) -> Value:

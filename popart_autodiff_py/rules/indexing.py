@@ -47,7 +47,7 @@ def row_indices(x: Value, indices: Value, batch_dims: int = 0) -> Value:
         if axis < batch_dims:
             index = arrays.along(arrays.arange(sizes[axis]), axis, rank)
         else:
-            index = ops.Gather(indices, axis - batch_dims, axis=-1)
+            index = arrays.cast(ops.Gather(indices, axis - batch_dims, axis=-1), types.INT64)
             index = ops.Where(index < 0, index + arrays.scalar(sizes[axis]), index)
         rows = rows * arrays.scalar(sizes[axis]) + index
     return arrays.reshape(rows, [arrays.product(leading)])

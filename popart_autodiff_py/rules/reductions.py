@@ -18,6 +18,8 @@ class _Reduction:
         #: None where they are only known at run time.
         self.axes: Optional[List[int]] = None
         known = self._given.constant if self._given is not None else None
+        if op.x.type.shape is None:
+            return
         if (
             self._given is None
             or self._given.type.shape == (0,)

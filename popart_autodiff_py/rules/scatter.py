@@ -87,10 +87,9 @@ def _gradients(op: OpView, g: Value, places: _Places) -> Gradients:
             None,
             lambda: ops.Where(places.is_last(), places.read(g), 0),
         )
-    if reduction not in ("mul", "max", "min"):
+    if reduction not in _BY_REDUCTION:
         raise UnsupportedError(f"its reduction '{reduction}' has no gradient; write it with 'add'")
-    by_reduction = _of_product if reduction == "mul" else _of_extremum
-    by_data, by_updates = by_reduction(op, arrays.widen(g), places)
+    by_data, by_updates = _BY_REDUCTION[reduction](op, arrays.widen(g), places)
     return arrays.cast(by_data, g.dtype), None, arrays.cast(by_updates, g.dtype)
 
 
@@ -109,6 +108,15 @@ def _of_extremum(op: OpView, g: Value, places: _Places) -> Gradients:
     kept, won = is_extremum(op.x, op.y), is_extremum(op.inputs[2], places.read(op.y))
     share = g / places.write(arrays.cast(kept, g.dtype), arrays.cast(won, g.dtype), "add")
     return ops.Where(kept, share, 0), ops.Where(won, places.read(share), 0)
+
+
+def _of_mean(op: OpView, g: Value, places: _Places) -> Gradients:
+    ones = arrays.widen(arrays.full_like(op.inputs[2], 1))
+    share = g / places.write(arrays.full_like(g, 1), ones, "add")
+    return share, places.read(share)
+
+
+_BY_REDUCTION = {"mul": _of_product, "max": _of_extremum, "min": _of_extremum, "mean": _of_mean}
 
 
 @rule("TensorScatter")

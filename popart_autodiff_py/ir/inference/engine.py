@@ -90,16 +90,19 @@ class Inference:
             name = "" if type is None else f"input {slot}"
             node.input.append(name)
             if type is not None:
+                if schema.name == "Range" and type.shape == (1,):  # Runtimes take it as a scalar.
+                    type = type._replace(shape=())
                 protos[name] = types.to_proto(type, name_of)
                 if type.is_constant:
                     data[name] = numpy_helper.from_array(np.asarray(type.array()), name)
-        # ONNX's binding looks up even the empty name of an absent input.
-        protos[""] = onnx.TypeProto()
         imports = [onnx.helper.make_opsetid(*each) for each in self.opsets.items()]
         try:
-            found = onnx.shape_inference.infer_node_outputs(
-                schema, node, protos, data, opset_imports=imports
-            )
+            if None in inputs:
+                found = _infer_as_model(node, protos, data, imports)
+            else:
+                found = onnx.shape_inference.infer_node_outputs(
+                    schema, node, protos, data, opset_imports=imports
+                )
         except Exception as error:  # ONNX's C++ raises many unrelated types.
             if schema.deprecated:
                 return [UNKNOWN] * count
@@ -110,6 +113,20 @@ class Inference:
             types.from_proto(found[name], symbols.get) if name in found else fixed
             for name, fixed in zip(node.output, _fixed_dtypes(schema, count))
         ]
+
+
+def _infer_as_model(
+    node: onnx.NodeProto,
+    inputs: Dict[str, onnx.TypeProto],
+    data: Dict[str, onnx.TensorProto],
+    imports: List[onnx.OperatorSetIdProto],
+) -> Dict[str, onnx.TypeProto]:
+    """Asked about a node alone, onnx 1.17 takes an absent input for one that is given."""
+    declared = [onnx.ValueInfoProto(name=name, type=type) for name, type in inputs.items()]
+    graph = onnx.GraphProto(node=[node], input=declared, initializer=data.values())
+    model = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=imports, graph=graph)
+    inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    return {each.name: each.type for each in inferred.graph.value_info}
 
 
 def _fixed_dtypes(schema: OpSchema, count: int) -> Outputs:

@@ -7,7 +7,7 @@ from typing import Any, List, Optional, Sequence
 from onnx import numpy_helper
 
 from ...storage.weights import Weight
-from .. import dims, types
+from .. import dims, equations, types
 from ..dims import Dim, Symbol
 from ..types import Shape, TensorType
 from .signature import Signature, UnknownError, infers
@@ -123,13 +123,16 @@ def _tile(op: Signature) -> Shape:
 
 @infers("Concat")
 def _concat(op: Signature) -> Shape:
-    shapes = [op.shape(slot) for slot in range(len(op.inputs))]
+    return joined([op.shape(slot) for slot in range(len(op.inputs))], op.attrs["axis"])
+
+
+def joined(shapes: Sequence[Shape], axis: int) -> Shape:
     shape = [min(sizes, key=lambda size: isinstance(size, Symbol)) for sizes in zip(*shapes)]
-    shape[op.attrs["axis"]] = sum(each[op.attrs["axis"]] for each in shapes)
+    shape[axis] = sum(each[axis] for each in shapes)
     return tuple(shape)
 
 
-def _with_size(shape: Shape, axis: int, size: Any) -> Shape:
+def with_size(shape: Shape, axis: int, size: Any) -> Shape:
     axis %= len(shape)
     return (*shape[:axis], size, *shape[axis + 1 :])
 
@@ -142,7 +145,7 @@ def _split(op: Signature) -> List[Shape]:
     else:
         chunk = (shape[axis] + (count - 1)) // count
         sizes = [chunk] * (count - 1) + [shape[axis] - chunk * (count - 1)]
-    return [_with_size(shape, axis, size) for size in sizes]
+    return [with_size(shape, axis, size) for size in sizes]
 
 
 def _position(index: Any, size: Dim) -> Optional[Dim]:
@@ -211,7 +214,10 @@ def _range(op: Signature) -> Shape:
 @infers("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSumSquare")
 @infers("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 def _reduce(op: Signature) -> TensorType:
-    shape, keeps = op.shape(0), op.attrs["keepdims"]
+    keeps = op.attrs["keepdims"]
+    if not (op.has(1) or keeps or op.attrs["noop_with_empty_axes"]):
+        return op.outputs[0]._replace(shape=())
+    shape = op.shape(0)
     if op.has(1) and not op.input(1).is_constant and op.input(1).shape != (0,):
         # Either a size stays or it becomes 1.
         kept = tuple(1 if size == 1 else None for size in shape)
@@ -228,54 +234,65 @@ def _reduce(op: Signature) -> TensorType:
 
 @infers("TopK")
 def _top_k(op: Signature) -> List[Shape]:
-    return [_with_size(op.shape(0), op.attrs["axis"], op.items(1)[0])] * 2
+    return [with_size(op.shape(0), op.attrs["axis"], op.items(1)[0])] * 2
 
 
-@infers("SequenceConstruct")
-def _sequence_construct(op: Signature) -> TensorType:
-    return op.outputs[0]._replace(elements=tuple(_held(op, slot) for slot in range(len(op.inputs))))
+@infers("Einsum")
+def _einsum(op: Signature) -> TensorType:
+    """ONNX takes each letter's first size, which may be one that is broadcast."""
+    shapes = [op.shape(slot) for slot in range(len(op.inputs))]
+    operands, result = equations.explicit(op.attrs["equation"], list(map(len, shapes)))
+    axes = [pair for letters, shape in zip(operands, shapes) for pair in zip(letters, shape)]
+    sizes = [broadcast([[size] for c, size in axes if c == letter])[0] for letter in result]
+    return TensorType(op.input(0).dtype, tuple(sizes))
 
 
-def _held(op: Signature, slot: int) -> TensorType:
-    """A sequence's gradient takes its type, so that must not say what its floats are."""
-    item = op.input(slot)
-    return item.without_content() if item.differentiable else item
+def _item(op: Signature, slot: int) -> Any:
+    (item,) = op.items(slot)
+    return item
 
 
-@infers("SplitToSequence")
-def _split_to_sequence(op: Signature) -> TensorType:
-    shape, axis = op.shape(0), op.attrs["axis"] % len(op.shape(0))
-    if op.has(1) and op.shape(1):
-        sizes = op.items(1)
-    else:
-        chunk, total = op.numbers(1)[0] if op.has(1) else 1, shape[axis]
-        if not isinstance(total, int) or total > chunk * types.MOST_CONTENT:
-            raise UnknownError
-        sizes = [min(chunk, total - start) for start in range(0, total, chunk)]
-    shapes = [_with_size(shape, axis, size) for size in sizes]
-    if not op.has(1) and not op.attrs["keepdims"]:
-        shapes = [each[:axis] + each[axis + 1 :] for each in shapes]
-    elements = tuple(TensorType(op.input(0).dtype, each) for each in shapes)
-    return op.outputs[0]._replace(elements=elements)
+def _bins(op: Signature, length: Any) -> Any:
+    return length // 2 + 1 if length is not None and op.attrs["onesided"] else length
 
 
-@infers("SequenceAt")
-def _sequence_at(op: Signature) -> Optional[TensorType]:
-    elements = op.input(0).elements
-    return None if elements is None else elements[op.numbers(1)[0]]
+@infers("DFT")
+def _dft(op: Signature) -> TensorType:
+    shape = op.shape(0)[:-1]
+    is_real = op.attrs["inverse"] and op.attrs["onesided"]
+    axis = _item(op, 2) if op.has(2) else op.attrs.get("axis", -2)
+    if isinstance(axis, int):
+        axis %= len(shape) + 1
+        length = _item(op, 1) if op.has(1) else 2 * (shape[axis] - 1) if is_real else shape[axis]
+        shape = with_size(shape, axis, length if is_real else _bins(op, length))
+    elif op.has(1) or op.attrs["onesided"]:
+        shape = (None,) * len(shape)
+    return TensorType(op.input(0).dtype, (*shape, 1 if is_real else 2))
 
 
-@infers("SequenceEmpty")
-def _sequence_empty(op: Signature) -> TensorType:
-    return op.outputs[0]._replace(elements=())
+@infers("STFT")
+def _stft(op: Signature) -> TensorType:
+    batch, total = op.shape(0)[:2]
+    length = _item(op, 3) if op.has(3) else op.shape(2)[0] if op.has(2) else total
+    step = _item(op, 1)
+    frames = (total - length) // step + 1 if length is not None and isinstance(step, int) else None
+    return TensorType(op.input(0).dtype, (batch, frames, _bins(op, length), 2))
 
 
-@infers("SequenceInsert")
-def _sequence_insert(op: Signature) -> TensorType:
-    sequence, item = op.input(0), _held(op, 1)
-    result = op.outputs[0]
-    if sequence.elements == ():
-        result = result._replace(shape=item.shape)
-    if sequence.elements is None or op.has(2) or len(sequence.elements) >= types.MOST_CONTENT:
-        return result
-    return result._replace(elements=(*sequence.elements, item))
+@infers("MelWeightMatrix")
+def _mel_weight_matrix(op: Signature) -> Shape:
+    length = _item(op, 1)
+    return None if length is None else length // 2 + 1, _item(op, 0)
+
+
+@infers("Compress")
+def _compress(op: Signature) -> Shape:
+    return with_size(op.shape(0), op.attrs["axis"], None) if "axis" in op.attrs else (None,)
+
+
+@infers("OneHot")
+def _one_hot(op: Signature) -> Shape:
+    shape, depth = list(op.shape(0)), _item(op, 1)
+    size = int(depth) if isinstance(depth, float) else depth
+    shape.insert(op.attrs["axis"] % (len(shape) + 1), size)
+    return tuple(shape)

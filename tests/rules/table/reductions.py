@@ -18,5 +18,11 @@ CASES = [
     case("ReduceSum", x()),
     case("CumSum", x(2, 3), 1),
     case("CumSum", x(2, 3), -2, exclusive=1, reverse=1),
+    case("CumProd", x(2, 5), 1, opset=26),
+    case("CumProd", x(3, 2), -2, exclusive=1, opset=26),
+    case("CumProd", x(2, 4), -1, reverse=1, opset=26),
+    case("CumProd", x(3), 0, exclusive=1, reverse=1, opset=26),
+    case("CumProd", x(1), 0, opset=26),
+    case("CumProd", x(0, 2), 0, opset=26),
     case("TopK", x(2, 4), [2], outputs=2),
 ]

@@ -1,6 +1,18 @@
-from .case import case, x
+import numpy as np
+
+from .case import Setting, case, fixed, x
 
 END = 2**63 - 1
+
+
+def _one_hot(indices, depth, values):
+    is_on = np.where(indices < 0, indices + depth, indices)[:, None] == np.arange(depth)[:, None]
+    return np.where(is_on, values[1], values[0])
+
+
+def _range(start, limit, delta):
+    return start + delta * np.arange(np.ceil((limit - start) / delta))
+
 
 CASES = [
     case("Reshape", x(2, 3, 2), [0, -1]),
@@ -34,9 +46,22 @@ CASES = [
     case("Gather", x(4, 3), [[0, 3], [-1, 0]]),
     case("Gather", x(2, 4, 2), [1, 1, 2], axis=1),
     case("Gather", x(2, 3), -1, axis=-1),
-    case("Gather", x(3, 2), []),
+    case("Gather", x(3, 2), [], reference=lambda a, indices: a[indices]),
     case("GatherElements", x(2, 3), [[0, 0], [-1, 1]], axis=1),
     case("GatherND", x(2, 3, 2), [[0, 1], [1, -1], [0, 1]]),
     case("GatherND", x(2, 3, 2), [[[1], [1]], [[0], [2]]], batch_dims=1),
-    case("ScatterElements", x(2, 3), [[0, 0], [2, 1]], x(2, 2), axis=1, reduction="add"),
+    case("GatherND", x(2, 3), np.zeros((0, 1), np.int64), reference=lambda a, _: a[:0]),
+    case("Compress", x(3, 2), [True, False, True], axis=0),
+    case("Compress", x(2, 3), [False, True], axis=-1),
+    case("Compress", x(2, 3), [False, True, False, False, True]),
+    case("Compress", x(2, 3), [False, False], axis=0),
+    case("Unique", x(2, 3), reference=np.unique),
+    case("Unique", x(4), sorted=0, reference=lambda a: a),
+    case("Unique", x(2, 3), axis=-1, reference=lambda a: np.unique(a, axis=-1)),
+    case("ReverseSequence", x(3, 2, 2), [3, 2]),
+    case("ReverseSequence", x(2, 3), [1, 3], batch_axis=0, time_axis=1),
+    case("OneHot", [[0, -1], [5, 1]], 3, fixed(2), axis=1, reference=_one_hot),
+    case("Range", x(low=0, high=0.1), Setting(3.0), x(low=0.8, high=0.9), reference=_range),
+    case("Shrink", x(2, 3), lambd=1.0, bias=0.3),
+    case("Shrink", x()),
 ]
