@@ -1,0 +1,116 @@
+"""Reductions, scans along an axis, and matrix products."""
+
+from typing import List
+
+import numpy as np
+
+from ...errors import UnsupportedError
+from ...ir import arrays, types
+from ...ir.builder import Value, constant, emit, ops
+from ...ir.op_view import OpView, Replacement
+from .constants import is_empty, required
+from .elementwise import is_float
+from .table import KEPT, adjusts, lowers
+
+REDUCTIONS = tuple(sorted(name for name in KEPT if name.startswith("Reduce")))
+#: PopART's CumSum multiplies by a square matrix of the axis's length.
+_LONGEST_NATIVE_SUM = 256
+
+
+@adjusts(*REDUCTIONS)
+def _reduce(op: OpView) -> Replacement:
+    x = op.x
+    axes: List[int] = [] if op.input(1) is None else required(op.inputs[1], "axes").tolist()
+    if not axes and not op.attrs["noop_with_empty_axes"]:
+        axes = list(range(x.rank))
+    keepdims = op.attrs["keepdims"]
+    if not axes:  # To PopART no axes are all of them.
+        if op.op_type[len("Reduce") :] in ("Sum", "Mean", "Max", "Min", "Prod"):
+            return x
+        x, axes, keepdims = ops.Unsqueeze(x, [0]), [0], 0
+    if x.dtype == types.BOOL:
+        x = arrays.cast(x, types.INT32)
+    axes = sorted({axis % x.rank for axis in axes})
+    return arrays.cast(emit(op.op_type, (x, axes), keepdims=keepdims)[0], op.x.dtype)
+
+
+def chosen_position(x: Value, best: Value, positions: Value, axis: int, largest: bool) -> Value:
+    """The least of the `positions` where `x` is `best`. The device promises no order among ties."""
+    is_worse = x < best if largest else x > best
+    return ops.ReduceMin(ops.Where(is_worse, np.iinfo(np.int32).max, positions), [axis])
+
+
+@lowers("ArgMax", "ArgMin")
+def _arg_extreme(op: OpView) -> Replacement:
+    x, largest = op.x, op.op_type == "ArgMax"
+    axis = op.attrs["axis"] % x.rank
+    best = emit("ReduceMax" if largest else "ReduceMin", (x, [axis]))[0]
+    sign = -1 if op.attrs["select_last_index"] else 1
+    positions = arrays.along(constant(sign * np.arange(x.shape[axis])), axis, x.rank)
+    found = chosen_position(x, best, positions, axis, largest)
+    return arrays.reshape(found if sign > 0 else -found, op.y.shape)
+
+
+@lowers("Hardmax")
+def _hardmax(op: OpView) -> Replacement:
+    x, axis = op.x, op.attrs["axis"] % op.x.rank
+    positions = arrays.along(constant(np.arange(x.shape[axis])), axis, x.rank)
+    return arrays.cast(ops.Equal(ops.ArgMax(x, axis=axis), positions), x.dtype)
+
+
+@adjusts("TopK")
+def _top_k(op: OpView) -> Replacement:
+    """PopART needs both outputs, and an axis that is not negative."""
+    attrs = {**op.attrs, "axis": op.attrs["axis"] % op.x.rank}
+    return emit("TopK", (op.x, [int(required(op.inputs[1], "k").item())]), 2, **attrs)
+
+
+@adjusts("CumSum")
+def _cumulative_sum(op: OpView) -> Replacement:
+    x = op.x
+    axis = int(required(op.inputs[1], "axis").item()) % x.rank
+    size = x.shape[axis]
+    if x.dtype == types.FLOAT and size <= _LONGEST_NATIVE_SUM:
+        return ops.CumSum(x, constant(axis, types.INT32), **op.attrs)
+
+    def shifted(value: Value, by: int) -> Value:
+        if op.attrs["reverse"]:
+            return arrays.pad_axis(arrays.slice_axis(value, axis, by, size), axis, 0, by)
+        return arrays.pad_axis(arrays.slice_axis(value, axis, 0, size - by), axis, by, 0)
+
+    total = arrays.widen(shifted(x, 1) if op.attrs["exclusive"] else x)
+    for doubling in range((size - 1).bit_length()):
+        total = total + shifted(total, 1 << doubling)
+    return arrays.cast(total, x.dtype)
+
+
+@lowers("Softmax", "LogSoftmax")
+def _softmax(op: OpView) -> Replacement:
+    """At opset 11 they take in every axis from `axis` on."""
+    axis = op.attrs["axis"] % op.x.rank
+    if axis == op.x.rank - 1:
+        return None
+    moved = emit(op.op_type, (arrays.swap_axes(op.x, axis, -1),), axis=-1)[0]
+    return arrays.swap_axes(moved, axis, -1)
+
+
+@lowers("Gemm")
+def _gemm(op: OpView) -> Replacement:
+    """PopART would split it up at import in the same way."""
+    a, b, c = *op.inputs[:2], op.input(2)
+    a = arrays.swap_axes(a, 0, 1) if op.attrs["transA"] else a
+    b = arrays.swap_axes(b, 0, 1) if op.attrs["transB"] else b
+    alpha, beta = op.attrs["alpha"], op.attrs["beta"]
+    product = a @ b if alpha == 1 else (a @ b) * alpha
+    if c is None or beta == 0:
+        return product
+    return product + (c if beta == 1 else c * beta)
+
+
+@lowers("MatMul")
+def _mat_mul(op: OpView) -> Replacement:
+    if is_empty(op.x.type):
+        return arrays.full(op.y.shape, 0, op.y.dtype)
+    if not is_float(op.x):
+        raise UnsupportedError("PopART multiplies only matrices of floats; cast the operands")
+    return None
