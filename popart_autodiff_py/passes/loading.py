@@ -1,8 +1,10 @@
 """From a `Model` to a `Program`."""
 
 import itertools
-from typing import Dict, Mapping, Optional, Sequence, Union
+import numbers
+from typing import Any, Dict, Mapping, Optional, Sequence, Union
 
+import numpy as np
 import onnx
 
 from ..errors import ModelError, SelectionError, did_you_mean
@@ -65,7 +67,7 @@ def _weight_type(weight: Weight) -> TensorType:
     return types.type_of_array(weight.array(), weight.dtype)
 
 
-def _input_types(program: Program, shapes: Shapes) -> Dict[str, TensorType]:
+def _input_types(program: Program, shapes: Mapping[str, Any]) -> Dict[str, TensorType]:
     declared = {}
     for each in program.model._proto.graph.input:
         if each.name in declared:
@@ -84,9 +86,11 @@ def _input_types(program: Program, shapes: Shapes) -> Dict[str, TensorType]:
     }
     sizes: Dict[Dim, Dim] = {}
     for name, given in shapes.items():
-        if isinstance(given, int) and name in symbols:
+        is_size = isinstance(given, numbers.Integral)
+        if is_size and name in symbols:
             _bind(sizes, symbols[name], _dim(name, given), name)
-        elif name in declared and not isinstance(given, (int, str)):
+        elif name in declared and (is_size or isinstance(given, (list, tuple, np.ndarray))):
+            given = [given] if is_size else given
             shape, before = tuple(_dim(name, size) for size in given), declared[name].shape
             if before is not None and len(before) != len(shape):
                 raise SelectionError(f"input '{name}' is {declared[name]}, not of shape {given}")
@@ -102,10 +106,10 @@ def _input_types(program: Program, shapes: Shapes) -> Dict[str, TensorType]:
     return {name: type.map_dims(lambda dim: sizes.get(dim, dim)) for name, type in declared.items()}
 
 
-def _dim(name: str, size: Union[int, str]) -> Dim:
+def _dim(name: str, size: Any) -> Dim:
     if isinstance(size, str):
         return dims.named(size)
-    if int(size) != size or size < 0:
+    if not isinstance(size, numbers.Integral) or size < 0:
         raise SelectionError(f"the shape of '{name}' holds {size!r}, which is not a size")
     return int(size)
 
