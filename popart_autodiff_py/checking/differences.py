@@ -49,11 +49,12 @@ def judge(
 
     # Most gradients are right, and one step that is just clear of the noise shows that.
     allowed = tolerance * slopes.size
-    quiet = [step for step in _STEPS[:9] if 4 * noise / step < allowed]
+    quiet = [step for step in _STEPS[1:9] if noise / step < allowed]
     first = estimate(quiet[-1]) if quiet else None
-    if first is not None and rms(first.central - slopes.claimed) < allowed:
-        size = slopes.size
-        return OK, rms(first.central - slopes.claimed) / size, noise / first.step / size
+    if first is not None:
+        miss, doubt = rms(first.central - slopes.claimed), noise / first.step
+        if miss < allowed + doubt:
+            return OK, miss / slopes.size, doubt / slopes.size
 
     best: Optional[Tuple[float, _Estimate, _Estimate]] = None
     coarse = estimate(_STEPS[0])

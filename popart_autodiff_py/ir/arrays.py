@@ -106,6 +106,8 @@ def reshape_like(x: Value, like: Value) -> Value:
 def expand_like(x: Value, like: Value) -> Value:
     if like.type.shape is not None and x.type.shape == like.type.shape:
         return x
+    if 0 in (like.type.shape or ()):  # ONNX Runtime's optimiser drops an Expand from 1 to 0.
+        return full(shape_of(like), 0, x.dtype).assume(like.type._replace(dtype=x.type.dtype))
     return ops.Expand(x, shape_of(like)).assume(like.type._replace(dtype=x.type.dtype))
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from ..core import Tensor
 from ..ir import arrays
 from ..ir.builder import Value, ops
 from ..ir.op_view import OpView
@@ -86,9 +87,23 @@ def gelu(op: OpView, g: Value) -> Gradients:
     return g * arrays.cast(slope(arrays.widen(op.x)), g.dtype)
 
 
+def _is_patched(tensor: Tensor) -> bool:
+    """Whether a Where may replace its elements, as exporters do the NaN of a fully masked row."""
+    return any(
+        reader.op_type == "Where"
+        or (
+            reader.op_type in ("Cast", "Identity")
+            and any(map(_is_patched, filter(None, reader.outputs)))
+        )
+        for reader in tensor.consumers
+    )
+
+
 @rule("Softmax")
 def softmax(op: OpView, g: Value) -> Gradients:
     y = op.y
+    if _is_patched(y.tensor):
+        y = ops.Where(ops.Equal(y, y) | ~ops.Equal(g, 0), y, 0)
     return y * (g - arrays.reduce_sum(g * y, [op.attrs["axis"]], keepdims=True))
 
 

@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from typing import Callable, Tuple
+
 from ..ir import arrays
 from ..ir.builder import Value, ops
 from ..ir.op_view import OpView
@@ -27,7 +29,11 @@ def _by_right(a: Value, b: Value, g: Value) -> Value:
 
 @rule("MatMul")
 def matmul(op: OpView, g: Value) -> Gradients:
-    a, b = left, right = op.inputs
+    return _by_factors(op.x, op.inputs[1], g)
+
+
+def _by_factors(a: Value, b: Value, g: Value) -> Tuple[Callable[[], Value], Callable[[], Value]]:
+    left, right = a, b
     if b.rank == 1:
         b, g = ops.Unsqueeze(b, [1]), ops.Unsqueeze(g, [-1])
     if a.rank == 1:
@@ -50,6 +56,13 @@ def gemm(op: OpView, g: Value) -> Gradients:
         total = arrays.sum_to(g, op.inputs[2])
         return total if beta == 1 else total * beta
 
+    if a.type.shape is not None and a.rank != 2:  # From opset 29.
+
+        def turned(x: Value, is_transposed: int) -> Value:
+            return arrays.swap_axes(x, -1, -2) if is_transposed and x.rank > 1 else x
+
+        by_a, by_b = _by_factors(turned(a, ta), turned(b, tb), g * alpha)
+        return lambda: turned(by_a(), ta), lambda: turned(by_b(), tb), by_bias
     return (
         lambda: product(b, tb, g, 1) if ta else product(g, 0, b, not tb),
         lambda: product(g, 1, a, ta) if tb else product(a, not ta, g, 0),

@@ -2,6 +2,7 @@
 
 from typing import Optional, Sequence, Tuple
 
+from ..errors import UnsupportedError
 from ..ir import arrays
 from ..ir.builder import Value, ops
 from ..ir.op_view import OpView, Replacement
@@ -129,8 +130,36 @@ def group_normalization(op: OpView) -> Replacement:
     return arrays.cast(arrays.reshape_like(normal * scale + bias, x), op.x.dtype)
 
 
+def inverse_rms(x: Value, first_axis: int, epsilon: float) -> Value:
+    squares = arrays.reduce_mean(x * x, range(first_axis % x.rank, x.rank), keepdims=True)
+    return 1 / ops.Sqrt(squares + epsilon)
+
+
 @decomposition("RMSNormalization")
 def rms_normalization(op: OpView) -> Replacement:
     x, scale = arrays.widen(op.x), op.inputs[1]
-    squares = arrays.reduce_mean(x * x, range(op.attrs["axis"] % x.rank, x.rank), keepdims=True)
-    return arrays.cast(x / ops.Sqrt(squares + op.attrs["epsilon"]), scale.dtype) * scale
+    normal = x * inverse_rms(x, op.attrs["axis"], op.attrs["epsilon"])
+    return arrays.cast(normal, scale.dtype) * scale
+
+
+@decomposition("MeanVarianceNormalization")
+def mean_variance_normalization(op: OpView) -> Replacement:
+    x = arrays.widen(op.x)
+    _, centred, variance = _moments(x, op.attrs["axes"] or range(x.rank))
+    # The slope of a square root at 0 is infinite, and would make a NaN of a constant slice.
+    is_flat = ops.Equal(variance, 0)
+    deviation = ops.Where(is_flat, 0, ops.Sqrt(ops.Where(is_flat, 1, variance)))
+    return arrays.cast(centred / (deviation + op.attrs.get("epsilon", 1e-9)), op.x.dtype)
+
+
+@rule("LpNormalization")
+def lp_normalization(op: OpView, g: Value) -> Gradients:
+    """A slice of zeros gives zeros, and so does its gradient."""
+    (x, y, wide), axes = map(arrays.widen, (op.x, op.y, g)), [op.attrs["axis"]]
+    if op.attrs["p"] not in (1, 2):
+        raise UnsupportedError(f"p is {op.attrs['p']}, and ONNX defines it only for 1 and 2")
+    norm_slope = y if op.attrs["p"] == 2 else ops.Sign(x)
+    norm = arrays.reduce_sum(x * norm_slope, axes, keepdims=True)
+    across = wide - norm_slope * arrays.reduce_sum(wide * y, axes, keepdims=True)
+    is_zero = ops.Equal(norm, 0)
+    return arrays.cast(ops.Where(is_zero, 0, across / ops.Where(is_zero, 1, norm)), g.dtype)

@@ -3,17 +3,19 @@
 import functools
 
 import numpy as np
+import onnx
 import pytest
 
 import popart_autodiff_py as pad
 from tests.rules.table import NEWEST_OPSET, all_cases
 from tests.support import differences
-from tests.support.models import assert_close, checked, run
+from tests.support.models import assert_close, checked, op_types, run
 
 
 def _rows():
     for row in all_cases():
-        skip = pytest.mark.skipif(row.opset > NEWEST_OPSET, reason=f"needs opset {row.opset}")
+        is_too_new = row.opset > onnx.defs.onnx_opset_version()
+        skip = pytest.mark.skipif(is_too_new, reason=f"needs opset {row.opset}")
         has_fed_settings = len(row.feeds("runtime")) > len(row.feeds())
         for variant in ("static", "symbolic", "runtime")[: 3 if has_fed_settings else 2]:
             yield pytest.param(row, variant, id=f"{row}-{variant}", marks=skip)
@@ -49,12 +51,24 @@ def seeded(model, seeds):
     return {model.seeds[name]: value for name, value in seeds.items()}
 
 
+def _runs(model, feeds):
+    """ONNX's evaluator stands in for opsets that ONNX Runtime does not know yet."""
+    proto = checked(model).to_proto()
+    standard = next(each for each in proto.opset_import if not each.domain)
+    if standard.version > NEWEST_OPSET:
+        if "Scan" not in op_types(proto):
+            return {"evaluator": differences.evaluator(proto)(feeds)}
+        # The evaluator cannot scan backwards, and what is left of a decomposed op is not new.
+        standard.version = NEWEST_OPSET
+        proto.ir_version = onnx.helper.find_min_ir_version_for([standard])
+    return {"optimised": run(proto, feeds), "plain": run(proto, feeds, optimise=False)}
+
+
 def assert_gives(model, feeds, expected):
-    for optimise in (True, False):
-        found = run(checked(model), feeds, optimise)
+    for how, found in _runs(model, feeds).items():
         for name, value in expected.items():
             assert found[name].dtype == np.float32
-            assert_close(found[name], value, what=f"{name}, optimise={optimise}")
+            assert_close(found[name], value, what=f"{name}, {how}")
 
 
 @every_row

@@ -12,6 +12,8 @@ _ANYWHERE = (
     *("Floor", "Ceil", "Round", "Sign", "Relu", "Sigmoid", "Softplus", "Softsign", "Mish"),
 )
 _BROADCASTS = [((2, 3), (2, 3)), ((2, 3), (3,)), ((2, 1, 3), (4, 1)), ((), (2, 2)), ((1,), (3,))]
+_LEVELS = np.int8([[3, -4, 5], [0, 7, -1]])
+_IN_BLOCKS = {"block_size": 2, "opset": 21}
 
 CASES = [
     *(case(op, x(2, 3)) for op in _ANYWHERE),
@@ -32,6 +34,22 @@ CASES = [
     case("HardSwish", x(8, low=-5, high=5), reference=lambda a: a * np.clip(a / 6 + 0.5, 0, 1)),
     case("Gelu", x(6), opset=20, reference=lambda a: a * (1 + erf(a / math.sqrt(2))) / 2),
     case("Gelu", x(6), opset=20, approximate="tanh"),
+    case("Swish", x(6), alpha=1.5, opset=24),
+    case("SwiGLU", x(2, 3), x(2, 3), alpha=0.5, opset=28),
+    case("GeGLU", x(2, 3), x(2, 3), opset=29),
+    case("GeGLU", x(2, 3), x(2, 3), approximate="tanh", opset=29),
+    case("Shrink", x(8), bias=0.25, lambd=1.0),
+    case("Expm1", x(4), opset=29),
+    case("Log1p", positive(4), opset=29),
+    case("BitCast", x(3), to=TensorProto.FLOAT, opset=26, reference=lambda a: a),
+    *(
+        case("DequantizeLinear", _LEVELS, scale, zero, reference=reference, **attrs)
+        for scale, zero, reference, attrs in (
+            (positive(), np.int8(1), lambda q, s, z: (q - z) * s, {}),
+            (positive(2), np.int8([1, -2]), lambda q, s, z: ((q.T - z) * s).T, {"axis": 0}),
+            (positive(2, 2), None, lambda q, s, _: q * s[:, [0, 0, 1]], _IN_BLOCKS),
+        )
+    ),
     case("PRelu", x(2, 3, 2), x(3, 1)),
     case("Dropout", x(2, 3)),
     case("Dropout", x(2, 3), Setting(0.5), False),

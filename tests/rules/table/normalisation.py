@@ -33,6 +33,14 @@ def _rms_norm(a, scale):
     return a / np.sqrt((a * a).mean(-1, keepdims=True) + 1e-5) * scale
 
 
+def _wide_rms_norm(a, scale):
+    return _rms_norm(a.reshape(len(a), -1), 1).reshape(a.shape) * scale
+
+
+def _z_scores(a, axes):
+    return (a - a.mean(axes, keepdims=True)) / (a.std(axes, keepdims=True) + 1e-9)
+
+
 _LABELS = [[0, 2], [1, 2]]
 
 CASES = [
@@ -59,6 +67,12 @@ CASES = [
         "GroupNormalization", x(2, 4, 3), x(4), x(4), num_groups=2, opset=21, reference=_group_norm
     ),
     case("RMSNormalization", x(2, 4), x(4), opset=23, reference=_rms_norm),
+    case("RMSNormalization", x(2, 2, 3), x(3), axis=1, opset=23, reference=_wide_rms_norm),
+    case("LpNormalization", x(2, 3), reference=lambda a: a / np.sqrt((a * a).sum(1))[:, None]),
+    case("LpNormalization", x(3, 2), axis=0, p=1, reference=lambda a: a / np.abs(a).sum(0)),
+    case("MeanVarianceNormalization", x(2, 2, 1, 3), reference=lambda a: _z_scores(a, (0, 2, 3))),
+    case("MeanVarianceNormalization", x(2, 4), axes=[-1], reference=lambda a: _z_scores(a, 1)),
+    case("MeanVarianceNormalization", x(2, 4), axes=[1], epsilon=0.5, opset=29),
     *(
         row
         for op in ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")

@@ -1,0 +1,67 @@
+"""Lets gradients through QuantizeLinear and DequantizeLinear pairs, as if they did not round."""
+
+from typing import Tuple
+
+from .. import _core
+from ..errors import UnsupportedError
+from ..ir import arrays, types
+from ..ir.builder import Value, ops
+from ..ir.op_view import OpView, Replacement, rewrite
+from ..rules.quantisation import spread
+from .manager import Pass
+from .program import Program
+
+_LARGEST_FLOATS = {
+    "float4e2m1": 6,
+    "float8e4m3fn": 448,
+    "float8e4m3fnuz": 240,
+    "float8e5m2": 57344,
+    "float8e5m2fnuz": 57344,
+}
+
+
+def _limits(name: str) -> Tuple[int, int]:
+    if name in _LARGEST_FLOATS:
+        return -_LARGEST_FLOATS[name], _LARGEST_FLOATS[name]
+    sign, is_integer, bits = name.partition("int")
+    if not is_integer:
+        raise UnsupportedError(f"{name} has no straight-through gradient; quantise to another type")
+    count = 2 ** int(bits)
+    return (0, count - 1) if sign == "u" else (-count // 2, count // 2 - 1)
+
+
+def _unrounded(quantize: OpView) -> Value:
+    """The input in steps of the scale; zero, and so without a gradient, where it saturates."""
+    x, zero = arrays.widen(quantize.x), quantize.input(2)
+    scale = spread(quantize, arrays.cast(quantize.inputs[1], x.dtype))
+    name = types.dtype_name(quantize.y.dtype)
+    level = x / scale if name in _LARGEST_FLOATS else ops.Round(x / scale)
+    if zero is not None:
+        level = level + spread(quantize, arrays.cast(zero, x.dtype))
+    low, high = _limits(name)
+    return ops.Where((level >= low) & (level <= high), x, 0) / scale
+
+
+def _with_gradient(op: OpView) -> Replacement:
+    source = op.x.tensor.producer
+    if source is None or (source.domain, source.op_type) != ("", "QuantizeLinear"):
+        return None
+    quantize = OpView(source)
+    if not quantize.x.type.differentiable:
+        return None
+    steps = _unrounded(quantize)
+    held = ops.Identity(steps)
+    held.tensor.stops_gradient = True
+    nothing = (steps - held) * spread(op, arrays.cast(op.inputs[1], steps.dtype))
+    y = ops.DequantizeLinear(*op.inputs, **op.attrs)
+    return y + arrays.cast(nothing, y.dtype)
+
+
+def _straight_through(program: Program) -> None:
+    for graph in program.graphs():
+        for op in _core.ops_of_type(graph, {"DequantizeLinear"}):
+            if not op.domain:
+                rewrite(op, program.inference, _with_gradient)
+
+
+STRAIGHT_THROUGH = Pass("straight_through", _straight_through, requires=("opset_18", "typed"))
