@@ -37,6 +37,7 @@ class Device:
         self.popdist = popdist
         # It also runs when the device is collected, and when the interpreter exits.
         self._finalizer = weakref.finalize(self, _detach, info if name == "ipu" else None)
+        self._finalizer.atexit = name == "ipu"
 
     @property
     def total_replicas(self) -> int:
@@ -49,6 +50,10 @@ class Device:
     @property
     def processes(self) -> int:
         return int(self.popdist.getNumInstances()) if self.popdist else 1
+
+    @property
+    def is_released(self) -> bool:
+        return not self._finalizer.alive
 
     def release(self) -> None:
         self._finalizer()
@@ -82,7 +87,7 @@ def open_device(
     sdk = _sdk.find()
     if wanted == "auto" and sdk.popart is None:
         if sdk.installed:
-            warnings.warn(f"running on ONNX Runtime: {sdk.problem}", AutodiffWarning, stacklevel=3)
+            warnings.warn(f"running on ONNX Runtime: {sdk.problem}", AutodiffWarning, stacklevel=4)
         return Device("cpu", sdk.problem)
     popart = require_popart(f"device '{wanted}'")
     try:
@@ -110,7 +115,7 @@ def _open_local(manager: Any, wanted: str, count: int, replicas: int) -> Device:
             raise SessionError(f"{reason}; see `gc-monitor`, or use the device 'ipu-model'")
         if is_present and replicas == 1:
             message = f"{reason}, so this runs on IPUModel, which is far slower"
-            warnings.warn(message, AutodiffWarning, stacklevel=4)
+            warnings.warn(message, AutodiffWarning, stacklevel=5)
     if replicas > 1:
         why = "" if wanted == "ipu-model" else f"{reason}, and "
         raise SessionError(f"{why}IPUModel cannot run replicas; use one replica")
@@ -148,10 +153,13 @@ def offline_device(ipu_version: str, ipus: int = 1, replicas: int = 1) -> Device
 
 def ipus_needed(model: Model) -> int:
     """For one replica, from the ops' `__ipu_number`."""
-    proto = model._proto
-    bodies = (proto.graph.node, *(function.node for function in proto.functions))
-    numbers = (_ipu_number(node) for nodes in bodies for node in all_nodes(nodes))
+    numbers = map(_ipu_number, model_nodes(model))
     return _power_of_two(1 + max((each for each in numbers if each is not None), default=0))
+
+
+def model_nodes(model: Model) -> Iterator[onnx.NodeProto]:
+    for body in (model._proto.graph, *model._proto.functions):
+        yield from all_nodes(body.node)
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -1,6 +1,6 @@
 """Holds feeds to a model's declared inputs, which runtimes do only in part."""
 
-from typing import Any, Dict, Mapping, Tuple
+from typing import Any, Dict, List, Mapping, Optional, Tuple
 
 import numpy as np
 
@@ -9,18 +9,30 @@ from ..ir import types
 from ..ir.dims import Symbol
 from ..ir.types import TensorType
 from ..model import Model
+from ..passes.loading import Shapes
+from ..passes.pipeline import open_program
 
 
 class FeedChecker:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, shapes: Optional[Shapes] = None) -> None:
         #: Those that are also weights are optional.
         self.inputs = {each.name: types.from_proto(each.type) for each in model._proto.graph.input}
-        self._required = [name for name in self.inputs if name not in model.weights]
+        self.required = [name for name in self.inputs if name not in model.weights]
+        if shapes:
+            graph = open_program(model, shapes).graph
+            self.inputs.update({name: graph.tensor(name).type for name in self.required})
+
+    def static_shapes(self) -> Optional[Dict[str, List[int]]]:
+        """Those of the inputs that must be fed, unless a size is left open."""
+        held = {name: self.inputs[name] for name in self.required}
+        if not all(type.is_static for type in held.values()):
+            return None
+        return {name: list(type.shape or ()) for name, type in held.items()}
 
     def __call__(self, feeds: Mapping[str, Any]) -> Dict[str, Any]:
         """The feeds in the declared types. A named dimension must have one size in all of them."""
         if not isinstance(feeds, Mapping):
-            raise SessionError(f"feeds is a dict by the inputs' names: {', '.join(self._required)}")
+            raise SessionError(f"feeds is a dict by the inputs' names: {', '.join(self.required)}")
         for name in feeds:
             if name not in self.inputs:
                 raise SessionError(
@@ -28,7 +40,7 @@ class FeedChecker:
                 )
         missing = [
             f"'{name}' ({self.inputs[name]})"
-            for name in self._required
+            for name in self.required
             if name not in feeds and self.inputs[name].containers[:1] != ("optional",)
         ]
         if missing:

@@ -10,6 +10,8 @@ from ..errors import SessionError, did_you_mean
 from ..ir import types
 from ..model import Model, external_tensor
 from ..passes.exporting import least_ir_version
+from ..passes.lowering import portable
+from .devices import model_nodes
 
 #: Smaller weights go in the model itself, where shape inference can read them.
 _SMALLEST_SHARED_BYTES = 4096
@@ -26,6 +28,8 @@ class OnnxRuntimeBackend:
         threads: Optional[int] = None,
         options: Optional[onnxruntime.SessionOptions] = None,
     ) -> None:
+        if any(node.domain == "ai.graphcore" for node in model_nodes(model)):
+            model = portable(model)
         options = options or _default_options()
         if threads is not None:
             if not isinstance(threads, int) or threads < 1:

@@ -84,6 +84,7 @@ class PopartBackend:
     def _options(self, cache: Optional[PathLike]) -> Any:
         options, device = self._popart.SessionOptions(), self._device
         options.constantWeights = not self._has_variables
+        options.enableStableNorm = True  # The default variance, E[x^2] - E[x]^2, cancels.
         if ipus_needed(self._model) > 1:
             options.virtualGraphMode = self._popart.VirtualGraphMode.Manual
         if device.popdist is not None:

@@ -1,23 +1,36 @@
 """Runs a model on a device."""
 
-from typing import Any, Dict, Mapping, Optional, Sequence
+from pathlib import Path
+from typing import Any, Dict, Mapping, Optional, Sequence, Union
 
 import numpy as np
 
 from ..errors import SessionError, did_you_mean
 from ..model import Model, ModelSource
 from ..passes import gradient_ops
+from ..passes.loading import Shapes
 from ..transforms import expand_gradient_ops
+from .devices import Device, ipus_needed, open_device
+from .executable import read_record
 from .feeds import FeedChecker
+from .ipu_runner import IpuRunner
 from .onnx_runtime import OnnxRuntimeBackend
+from .popart_backend import PathLike
 
 
 class Session:
-    """A model that is ready to run. `device` says what runs it.
+    """A model that is ready to run. `device` says what runs it, and `device_reason` why.
+
+    An IPU is held until `close`, the end of a `with` block, a failure on it, or the program's end.
 
     Args:
         model: a path, bytes, an `onnx.ModelProto` or a `Model`.
-        device: "auto" or "cpu".
+        device: "ipu", "ipu-model" or "cpu" (ONNX Runtime); "auto" takes the first that there is.
+        shapes: fixes an input's shape, `{"x": [8, 3]}`, or a named dimension, `{"batch": 8}`.
+            Where sizes are left open, PopART compiles at the first run, for those that are fed.
+        cache: a folder in which PopART keeps the executables that it compiles for hardware.
+        executable: a file from `popart-autodiff compile`, to run on an IPU without compiling.
+        progress: whether to show the compile's progress; by default, on a terminal.
         providers: ONNX Runtime's execution providers, by default the CPU's.
         threads: how many ONNX Runtime uses, by default one for each core.
     """
@@ -27,23 +40,51 @@ class Session:
         model: ModelSource,
         device: str = "auto",
         *,
+        shapes: Optional[Shapes] = None,
+        cache: Optional[PathLike] = None,
+        executable: Optional[PathLike] = None,
+        progress: Optional[bool] = None,
         providers: Optional[Sequence[Any]] = None,
         threads: Optional[int] = None,
     ) -> None:
-        if device not in ("auto", "cpu"):
-            raise SessionError(f"there is no device '{device}'; choose 'auto' or 'cpu'")
         model = Model(model)
         if any(each.domain == gradient_ops.DOMAIN for each in model._proto.opset_import):
             model = expand_gradient_ops(model)
-        self._check = FeedChecker(model)
+        self._check = FeedChecker(model, shapes)
         self._outputs = list(dict.fromkeys(each.name for each in model._proto.graph.output))
-        self._backend = OnnxRuntimeBackend(model, providers, threads)
-        self.device = "cpu"
+        self._device = _choose_device(model, device, providers, executable)
+        self.device, self.device_reason = self._device.name, self._device.reason
+        self._backend: Union[OnnxRuntimeBackend, IpuRunner, None] = None
+        try:
+            if self.device == "cpu":
+                self._backend = OnnxRuntimeBackend(model, providers, threads)
+            else:
+                self._backend = self._on_popart(model, cache, executable, progress)
+        except BaseException:
+            self.close()
+            raise
+
+    def _on_popart(
+        self,
+        model: Model,
+        cache: Optional[PathLike],
+        executable: Optional[PathLike],
+        progress: Optional[bool],
+    ) -> IpuRunner:
+        runner = IpuRunner(model, self._device, cache, progress)
+        shapes = self._check.static_shapes()
+        if executable is not None:
+            runner.load(Path(executable), read_record(Path(executable)))
+        elif shapes is not None:
+            runner.compile(shapes)
+        return runner
 
     def run(
         self, feeds: Mapping[str, Any], outputs: Optional[Sequence[str]] = None
     ) -> Dict[str, np.ndarray]:
         """The model's outputs by name, or only those named in `outputs`."""
+        if self._backend is None or self._device.is_released:
+            raise SessionError("the session was closed, or its device failed; make a new one")
         wanted = (
             self._outputs if outputs is None else [outputs] if isinstance(outputs, str) else outputs
         )
@@ -52,4 +93,34 @@ class Session:
                 raise SessionError(
                     f"the model has no output '{name}'.{did_you_mean(name, self._outputs)}"
                 )
-        return self._backend.run(self._check(feeds), wanted)
+        checked = self._check(feeds)
+        return self._backend.run(checked, wanted) if wanted else {}
+
+    def close(self) -> None:
+        """Frees the compiled model, and releases the device."""
+        self._backend = None
+        self._device.release()
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Session on {self.device}: {self.device_reason}>"
+
+
+def _choose_device(
+    model: Model, wanted: str, providers: Optional[Sequence[Any]], executable: Optional[PathLike]
+) -> Device:
+    if executable is not None:
+        if wanted in ("cpu", "ipu-model"):
+            raise SessionError(f"an executable runs on the device 'ipu', not on '{wanted}'")
+        wanted = "ipu" if wanted == "auto" else wanted
+    if providers is not None:
+        if wanted in ("ipu", "ipu-model"):
+            raise SessionError(f"providers are ONNX Runtime's, and the device is '{wanted}'")
+        if wanted == "auto":
+            return Device("cpu", "ONNX Runtime's providers were given")
+    return open_device(wanted, ipus=1 if wanted == "cpu" else ipus_needed(model))

@@ -10,6 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from popart_autodiff_py.errors import AutodiffError
+from popart_autodiff_py.passes.lowering import validate
+
 from .program import Program
 
 __version__ = "test double"
@@ -46,6 +49,7 @@ class SessionOptions:
             enableDistributedReplicatedGraphs=False,
             enableEngineCaching=False,
             enableReplicatedGraphs=False,
+            enableStableNorm=False,
             experimentalSettings=types.SimpleNamespace(customTransformApplierSettings={}),
             globalReplicaOffset=0,
             globalReplicationFactor=1,
@@ -149,12 +153,11 @@ class InferenceSession:
         userOptions=None,
         name="inference",
     ):
-        from popart_autodiff_py.passes.lowering import validate
-
         self._proto = _parsed(fnModel)
-        problems = validate(self._proto)
-        if problems:
-            raise popart_exception(str(problems))
+        try:
+            validate(self._proto)
+        except AutodiffError as error:
+            raise popart_exception(str(error)) from None
         self._anchors, self._device = dataFlow._anchors, deviceInfo
         self._options = options = userOptions or SessionOptions()
         self._replicas = options.replicatedGraphCount if options.enableReplicatedGraphs else 1

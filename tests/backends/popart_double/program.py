@@ -5,6 +5,7 @@ import onnxruntime
 from onnx import helper
 
 from popart_autodiff_py.backends.devices import all_nodes
+from popart_autodiff_py.passes.lowering import portable
 
 _RANDOM = ("Dropout", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _MEAN = 1
@@ -14,8 +15,6 @@ class Program:
     """The variables are further inputs, and their new values further outputs."""
 
     def __init__(self, proto, anchors, variables, replicas, seed=0):
-        from popart_autodiff_py.passes.lowering import portable
-
         self._replicas, self._anchors = range(replicas), anchors
         self._updates = {
             node.input[0]: node.input[1]
