@@ -3,6 +3,7 @@ project(popart_autodiff LANGUAGES CXX)
 
 option(PAD_WARNINGS_AS_ERRORS "Fail the build on any compiler warning" OFF)
 option(PAD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(PAD_POPART AUTO CACHE STRING "Build the PopART transform: ON, OFF, or AUTO if the SDK is found")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -35,3 +36,16 @@ if(PAD_SANITIZE)
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION .)
+
+if(PAD_POPART)
+  # The default component would also ask for ONNX and protobuf, which the SDK does not ship.
+  find_package(popart CONFIG QUIET COMPONENTS popart-only)
+  if(popart_FOUND)
+    add_subdirectory(csrc/popart)
+  elseif(PAD_POPART STREQUAL "AUTO")
+    message(STATUS "PopART was not found, so register_transform will not be available")
+  else()
+    message(FATAL_ERROR "PopART was not found; run `source <sdk>/enable`. "
+                        "${popart_NOT_FOUND_MESSAGE}")
+  endif()
+endif()

@@ -1,0 +1,40 @@
+"""Every row of the rule table that can be lowered."""
+
+import numpy as np
+import pytest
+
+import popart_autodiff_py as pad
+from popart_autodiff_py.errors import UnsupportedError
+from tests.rules.table import runnable_cases
+from tests.support.models import assert_close, run
+
+pytestmark = pytest.mark.parametrize("row", runnable_cases(), ids=str)
+
+
+def gradient_of(row):
+    """The model, and the same lowered."""
+    model = pad.vjp(row.model(), row.of, row.wrt, allow_unused=True)
+    try:
+        return model, pad.lower_for_popart(model)
+    except UnsupportedError as error:
+        pytest.skip(f"not lowered: {error}")
+
+
+def test_popart_imports_the_gradient(row, construct):
+    model, lowered = gradient_of(row)
+    anchors = construct(lowered).initAnchorArrays()
+    expected = {name: value.shape for name, value in row.expected.items()}
+    expected.update({model.gradients[name]: row.values[name].shape for name in row.wrt})
+    assert {name: value.shape for name, value in anchors.items()} == expected
+    assert all(value.dtype.itemsize < 8 for value in anchors.values())
+
+
+def test_the_device_agrees_with_onnx_runtime(row, device):
+    model, _ = gradient_of(row)
+    rng, feeds = row.rng("cotangents"), row.feeds()
+    for name in row.of:
+        feeds[model.seeds[name]] = rng.normal(size=row.expected[name].shape).astype(np.float32)
+    with pad.Session(model, device) as session:
+        found = session.run(feeds)
+    for name, expected in run(model, feeds).items():
+        assert_close(found[name], expected, 1e-3, name)
