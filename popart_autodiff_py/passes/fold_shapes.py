@@ -5,7 +5,7 @@ from typing import Callable, Dict, Optional
 from .. import _core
 from ..core import Graph, Op
 from ..ir import arrays, control_flow, types
-from ..ir.builder import Value, constant, emit, is_foldable, ops
+from ..ir.builder import Value, building, constant, emit, is_foldable, ops
 from ..ir.inference import Inference
 from ..ir.op_view import OpView, Replacement, rewrite
 from .manager import Pass
@@ -116,11 +116,32 @@ def _is_known(op: Op) -> bool:
     return op.op_type != "Constant" and all(known)
 
 
+def _carry_optionals(loop: Op, inference: Inference) -> None:
+    """Where a Loop's body takes an optional and gives its element, has it give an optional."""
+    graph, body = loop.graph, loop.callees[0].graph
+    for output, input in loop.callees[0].feedback:
+        taken, last = Value(body.inputs[input]).type, loop.outputs[output - 1]
+        if last is None or taken.containers != ("optional", *Value(last).type.containers):
+            continue
+        results = body.outputs
+        if Value(results[output]).type.containers != taken.containers:  # Loops may share a body.
+            with building(body, inference):
+                results[output] = ops.Optional(Value(results[output])).tensor
+            body.outputs = results
+        wrapped = graph.add_tensor(graph.unique_name(f"pad_{last.name}"))
+        wrapped.type = Value(last).type._replace(containers=taken.containers)
+        loop.outputs = [wrapped if each is last else each for each in loop.outputs]
+        graph.add_op("OptionalGetElement", [wrapped.name], [last.name])
+
+
 def fold_graph(graph: Graph, inference: Inference) -> None:
     """Folds one graph, whose callees are folded already."""
     for op in _core.non_differentiable_ops(graph):
         if _is_known(op):
             rewrite(op, inference, _as_constants)
+    for op in _core.ops_of_type(graph, {"Loop"}):
+        if not op.domain:
+            _carry_optionals(op, inference)
     for op in _core.ops_of_type(graph, set(_FOLDS)):
         if not op.domain:
             rewrite(op, inference, _FOLDS[op.op_type])

@@ -164,6 +164,11 @@ class GraphTyper:
             limit = inputs[0].content[0]
             trips = max(limit, 0) if isinstance(limit, int) else _if_non_negative(limit)
         known = control_flow.roots_in(op.inputs)
+        # A body may take an optional and give what it would hold, and then so does the Loop.
+        carried = [
+            held._replace(containers=last.containers) if last.dtype else held
+            for held, last in zip(carried, outputs[1:])
+        ]
         return [*carried, *(control_flow.stacked(t, trips, 0, known) for t in outputs[1 + count :])]
 
     def _type_scan(self, op: Op, inputs: Types) -> List[TensorType]:

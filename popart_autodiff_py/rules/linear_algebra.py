@@ -1,56 +1,95 @@
 """Einsum and Det."""
 
-import functools
-from typing import List, Sequence, Tuple
+from typing import List, NamedTuple, Tuple
 
-from ..ir import arrays, control_flow, equations
-from ..ir.builder import Value, ops
-from ..ir.op_view import OpView
+from ..ir import arrays, control_flow, dims, equations
+from ..ir.builder import Size, Value, ops
+from ..ir.op_view import OpView, Replacement
 from .applying import Gradients
-from .registry import rule
+from .registry import decomposition, rule
 
 #: Up to this size all cofactors are found at once, which takes size^4 elements for each matrix.
 _LARGEST_UNLOOPED = 16
 
-#: A value, and a letter for each of its axes.
-Term = Tuple[Value, str]
+
+class _Term(NamedTuple):
+    value: Value
+    #: One for each axis.
+    letters: str
+
+    def sizes(self, letters: str) -> List[Size]:
+        return [self.value.dim(self.letters.index(c)) for c in letters]
+
+    def arranged(self, letters: str) -> Value:
+        """With its axes in this order, and one of size 1 for each letter that it lacks."""
+        order = [self.letters.index(c) for c in letters if c in self.letters]
+        absent = [axis for axis, c in enumerate(letters) if c not in self.letters]
+        return arrays.unsqueeze(arrays.transpose(self.value, order), absent)
+
+    def summed_to(self, kept: str) -> "_Term":
+        axes = [axis for axis, c in enumerate(self.letters) if c not in kept]
+        return _Term(arrays.reduce_sum(self.value, axes), _among(self.letters, kept))
 
 
-def _contract(terms: Sequence[Term], result: str) -> Value:
-    values, letters = zip(*terms)
-    if letters == (result,):
-        return values[0]
-    return ops.Einsum(*values, equation=f"{','.join(letters)}->{result}")
+def _among(letters: str, others: str) -> str:
+    return "".join(c for c in letters if c in others)
 
 
-@rule("Einsum")
-def einsum(op: OpView, g: Value) -> Gradients:
+def _besides(letters: str, others: str) -> str:
+    return "".join(c for c in letters if c not in others)
+
+
+@decomposition("Einsum")
+def einsum(op: OpView) -> Replacement:
+    """As matrix products, which every back end has. ONNX Runtime's Einsum can crash when empty."""
     letters, result = equations.explicit(op.attrs["equation"], [x.rank for x in op.inputs])
-    terms = list(zip(op.inputs, letters))
-    return [
-        functools.partial(_by_operand, term, [(g, result), *terms[:slot], *terms[slot + 1 :]])
-        for slot, term in enumerate(terms)
-    ]
+    total, *rest = map(_diagonal, op.inputs, letters)
+    for done, term in enumerate(rest, 2):
+        total = _product(total, term, result + "".join(letters[done:]))
+    return total.summed_to(result).arranged(result)
 
 
-def _by_operand(term: Term, others: Sequence[Term]) -> Value:
-    x, letters = term
-    distinct = "".join(dict.fromkeys(letters))
-    shared = "".join(c for c in distinct if any(c in theirs for _, theirs in others))
-    found = _contract(others, shared)
-    found = arrays.unsqueeze(found, [axis for axis, c in enumerate(distinct) if c not in shared])
-    # Along any letter, either this operand or all the others may have been broadcast.
-    diagonal = _contract([term], distinct)
-    if found.shape != diagonal.shape:
-        found = arrays.sum_to(ops.Expand(found, arrays.shape_of(diagonal)), diagonal)
+def _diagonal(x: Value, letters: str) -> _Term:
+    for axis in reversed(range(len(letters))):
+        first = letters.index(letters[axis])
+        if first != axis:
+            index = arrays.arange(x.dim(axis))
+            is_on = ops.Equal(*(arrays.along(index, each, x.rank) for each in (first, axis)))
+            x = arrays.reduce_sum(ops.Where(is_on, x, 0).assume(x.type), [axis])
+    return _Term(x, "".join(dict.fromkeys(letters)))
 
-    repeats = [axis for axis, c in enumerate(letters) if letters.index(c) != axis]
-    found = arrays.unsqueeze(found, repeats)
-    for axis in repeats:
-        index = arrays.arange(x.dim(axis))
-        pair = (arrays.along(index, each, x.rank) for each in (letters.index(letters[axis]), axis))
-        found = ops.Where(ops.Equal(*pair), found, 0)
-    return found
+
+def _product(a: _Term, b: _Term, kept: str) -> _Term:
+    a, b = a.summed_to(kept + b.letters), b.summed_to(kept + a.letters)
+    shared = _among(a.letters, b.letters)
+    batch, inner = _among(shared, kept), _besides(shared, kept)
+    rows, columns = _besides(a.letters, shared), _besides(b.letters, shared)
+    letters = batch + rows + columns
+    if not inner:
+        return _Term(a.arranged(letters) * b.arranged(letters), letters)
+    a, b = _stretched(a, b, inner), _stretched(b, a, inner)
+    matrices = _matrices(a, batch, rows, inner) @ _matrices(b, batch, inner, columns)
+    sizes = [*matrices.dims[:-2], *a.sizes(rows), *b.sizes(columns)]
+    return _Term(arrays.reshape(matrices, sizes), letters)
+
+
+def _stretched(term: _Term, other: _Term, letters: str) -> _Term:
+    """MatMul does not broadcast along what it sums over."""
+    sizes: List[Size] = [1] * len(term.letters)
+    for c in letters:
+        axis, theirs = term.letters.index(c), other.letters.index(c)
+        if dims.may_stretch(term.value.shape[axis], other.value.shape[theirs]):
+            sizes[axis] = other.value.dim(theirs)
+    is_needed = any(size != 1 for size in sizes)
+    return _Term(ops.Expand(term.value, sizes), term.letters) if is_needed else term
+
+
+def _matrices(term: _Term, batch: str, rows: str, columns: str) -> Value:
+    value = term.arranged(batch + rows + columns)
+    if len(rows) == len(columns) == 1:
+        return value
+    sizes = (arrays.product(term.sizes(letters)) for letters in (rows, columns))
+    return arrays.reshape(value, [*term.sizes(batch), *sizes])
 
 
 @rule("Det")

@@ -24,5 +24,6 @@ CASES = [
     case("CumProd", x(3), 0, exclusive=1, reverse=1, opset=26),
     case("CumProd", x(1), 0, opset=26),
     case("CumProd", x(0, 2), 0, opset=26),
+    case("LogCumSumExp", x(2, 5), axis=1, opset=29),
     case("TopK", x(2, 4), [2], outputs=2),
 ]

@@ -53,5 +53,7 @@ CASES = [
     *(row for reduction in _COMBINE for row in _rows(reduction)),
     case("TensorScatter", x(2, 1, 4, 2), x(2, 1, 2, 2), [2, 0], opset=24),
     case("TensorScatter", x(2, 3), x(2, 2), [2, 4], axis=1, mode="circular", opset=24),
+    case("ScatterElements", x(3), [0, 2, 0], x(3), reduction="mean", opset=29),
+    case("ScatterND", x(3, 2), [[0], [2], [0]], x(3, 2), reduction="mean", opset=29),
     case("TensorScatter", x(1, 3, 2), x(1, 2, 2), opset=24),
 ]

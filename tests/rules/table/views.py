@@ -1,4 +1,5 @@
 import numpy as np
+from onnx import TensorProto
 
 from .case import Setting, case, fixed, x
 
@@ -64,4 +65,9 @@ CASES = [
     case("Range", x(low=0, high=0.1), Setting(3.0), x(low=0.8, high=0.9), reference=_range),
     case("Shrink", x(2, 3), lambd=1.0, bias=0.3),
     case("Shrink", x()),
+    case("BitCast", x(3), to=TensorProto.FLOAT, opset=26, reference=lambda a: a),
+    case("Expm1", x(3), opset=29),
+    case("Log1p", x(3, low=-0.5), opset=29),
+    case("ArrayFeatureExtractor", x(2, 3), [2, 2, 0], domain="ai.onnx.ml"),
+    case("Binarizer", x(2, 3), threshold=0.5, domain="ai.onnx.ml"),
 ]
