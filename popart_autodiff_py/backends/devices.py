@@ -158,8 +158,9 @@ def ipus_needed(model: Model) -> int:
 
 
 def model_nodes(model: Model) -> Iterator[onnx.NodeProto]:
-    for body in (model._proto.graph, *model._proto.functions):
-        yield from all_nodes(body.node)
+    yield from all_nodes(model._proto.graph.node)
+    for function in model._proto.functions:
+        yield from all_nodes(function.node)
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -63,6 +63,10 @@ class OnnxRuntimeBackend:
 def _default_options() -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY  # Its errors are raised, and need no second copy.
+    # The pattern's one block is allocated beside the first run's buffers, and a buffer that is
+    # reserved for reuse stays held until then. The arena alone reuses memory as soon as it is free.
+    options.enable_mem_pattern = False
+    options.enable_mem_reuse = False
     return options
 
 

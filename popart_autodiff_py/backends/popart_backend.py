@@ -63,7 +63,7 @@ class PopartBackend:
         self._session: Any = None
         with self._guarded("compile the model"), compile_progress(progress) as begin:
             begin(0)
-            self._construct(anchors, self._options(cache))
+            self._session = self._construct(anchors, self._options(cache))
             begin(1)
             if export_to is not None:
                 self._session.compileAndExport(str(export_to.absolute()))
@@ -99,11 +99,11 @@ class PopartBackend:
             options.cachePath = str(Path(cache).expanduser().absolute() / key)
         return options
 
-    def _construct(self, anchors: Sequence[str], options: Any) -> None:
+    def _construct(self, anchors: Sequence[str], options: Any) -> Any:
         popart = self._popart
         flow = popart.DataFlow(1, {name: popart.AnchorReturnType("All") for name in anchors})
         with tempfile.TemporaryDirectory() as folder:
-            self._session = popart.InferenceSession(
+            return popart.InferenceSession(
                 serialised(self._model, Path(folder)), flow, self._device.info, userOptions=options
             )
 
@@ -192,7 +192,7 @@ def _buffer(name: str, value: Any, dtype: int, shape: Sequence[int]) -> np.ndarr
     if array.shape != tuple(shape):
         wanted = TensorType(dtype, tuple(shape))
         raise SessionError(f"'{name}' was compiled as {wanted}, not {list(array.shape)}")
-    return np.require(array, requirements="CA")
+    return np.require(array, requirements=["C", "A"])
 
 
 def serialised(model: Model, folder: Path) -> bytes:
