@@ -152,9 +152,14 @@ def _resize(op: OpView, attrs: Attrs, opset: int) -> Replacement:
     if attrs["mode"] != "nearest" or (known is not None and known.min() >= 1):
         return _legacy_resize(x, scales, attrs["mode"], "floor")
     # Nearest rounded down on the axes that grow, and up on those that shrink.
-    one = constant(1.0)
-    smaller = _legacy_resize(x, ops.Min(scales, one), "nearest", "ceil")
-    return _legacy_resize(smaller, ops.Max(scales, one), "nearest", "floor")
+    if known is not None and known.max() <= 1:
+        return _legacy_resize(x, scales, "nearest", "ceil")
+    one, first = constant(1.0), _ints([0])
+    smaller = ops.Unsqueeze(_legacy_resize(x, ops.Min(scales, one), "nearest", "ceil"), first)
+    # ONNX Runtime only copies if no size changes, so a spare axis grows whenever one shrank.
+    spare = ops.Where(ops.Less(ops.ReduceMin(scales), one), constant(2.0), one)
+    growth = ops.Concat(spare, ops.Max(scales, one), axis=0)
+    return ops.Gather(_legacy_resize(smaller, growth, "nearest", "floor"), constant(0))
 
 
 @_before(9, "Scan")

@@ -47,10 +47,7 @@ def taps_at(
     at = ops.Unsqueeze(coordinates, [-1])
     below = ops.Floor(at)
     radius = 1 if cubic is None else 2
-    if stretch is None:
-        reach = arrays.scalar(radius)
-    else:
-        reach = as_index(ops.Ceil(stretch * radius))
+    reach = arrays.scalar(radius) if stretch is None else as_index(ops.Ceil(stretch * radius))
     offsets = ops.Range(1 - reach, reach + 1, 1)
     # Unlike Abs, a fixed side has a slope on a whole coordinate: the one to its right.
     side = arrays.cast(offsets > 0, at.dtype) * 2 - 1

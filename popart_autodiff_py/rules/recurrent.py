@@ -35,16 +35,14 @@ def _activations(op: OpView, defaults: Sequence[str], directions: int) -> List[A
         raise ModelError(f"it lists {len(names)} activations; give {count} for each direction")
     given = {key: list(op.attrs.get(f"activation_{key}") or ()) for key in ("alpha", "beta")}
     functions: List[Activation] = []
-    for position, name in enumerate(names):
+    for name in names:
         if name.lower() not in _ACTIVATIONS:
             raise ModelError(f"'{name}' is no activation; use one of {', '.join(_ACTIVATIONS)}")
         function, fallbacks = _ACTIVATIONS[name.lower()]
-        settings = {}
-        for (key, values), fallback in zip(given.items(), fallbacks):
-            if op.op_type == "RNN":  # ONNX Runtime reads one for each direction, used or not.
-                settings[key] = values[position] if position < len(values) else 0.0
-            else:
-                settings[key] = values.pop(0) if values else fallback
+        settings = {
+            key: values.pop(0) if values else fallback
+            for (key, values), fallback in zip(given.items(), fallbacks)
+        }
         functions.append(functools.partial(function, **settings))
     return functions
 
@@ -194,6 +192,7 @@ def recurrent(op: OpView) -> Replacement:
     if lengths is not None:
         lengths = arrays.reshape(arrays.cast(lengths, types.INT64), [batch, 1])
         live = ops.Unsqueeze(arrays.arange(steps), [1, 2]) < lengths
+        x = ops.Where(live, x, 0)  # The padding may hold anything, and 0 * NaN is not 0.
     rows, results = arrays.reshape(x, [steps * batch, features]), []
     for k, backwards in enumerate(directions):
         bias, recurrence = biases[k], recurrences[k]

@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
@@ -13,6 +14,7 @@ from tests.support.models import assert_close, f32, run
 
 #: Set this for a longer search.
 DRAWS = int(os.environ.get("GEOMETRY_DRAWS", "25"))
+IS_OLD_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32)
 
 
 class Draw:
@@ -65,15 +67,20 @@ def conv_transpose(draw):
     inputs, _, attrs = conv(draw)
     attrs["output_padding"] = [draw.ints(0, stride - 1, 1)[0] for stride in attrs["strides"]]
     if draw.one(True, False, False):
-        sizes = zip(inputs[0].shape[2:], attrs["strides"])
-        attrs["output_shape"] = [max(1, n * stride + draw.one(-2, -1, 0, 1)) for n, stride in sizes]
+        sizes, kernel = (np.array(each.shape[2:]) for each in inputs[:2])
+        largest = sizes * attrs["strides"] + (kernel - 1) * attrs["dilations"]
+        attrs["output_shape"] = np.maximum(largest - draw.ints(0, 4, len(sizes)), 1).tolist()
     return inputs, [], attrs
 
 
 def pool(draw, **attrs):
     kernel = draw.ints(1, 3, draw.one(1, 2, 2, 3))
     attrs.update(draw.window(kernel), kernel_shape=kernel, ceil_mode=draw.one(0, 1))
-    return [draw.image(len(kernel))], [], attrs
+    if IS_OLD_RUNTIME:  # It differs on windows that exceed the image, or that start past it.
+        attrs["strides"] = np.minimum(attrs["strides"], kernel).tolist()
+        if attrs["ceil_mode"] and "pads" in attrs:
+            attrs["pads"][len(kernel) :] = [0] * len(kernel)
+    return [draw.image(len(kernel), low=5 if IS_OLD_RUNTIME else 1)], [], attrs
 
 
 def resize(draw):
