@@ -1,0 +1,139 @@
+"""The command that trains a model."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+from typing import Any, Dict, Optional, Sequence
+
+import click
+
+from ..backends.devices import DEVICES
+from ..model import Model
+from ..training import Trainer
+from ..training.errors import TrainingError
+from ..training.fitting import SCHEDULES
+from ..training.optimizers import OPTIMIZERS, Optimizer
+from ..training.reporting import described, require_writable
+from . import common
+
+_FILE = click.Path(path_type=Path)
+_INTERRUPTED = 130
+_EXAMPLE = """\b
+Example:
+  popart-autodiff train model.onnx train.npz -o tuned.onnx --epochs 3 --lr 1e-4 \\
+      --loss 'cross_entropy(logits, labels)' --validation test.npz --checkpoint run.safetensors"""
+
+
+@click.command(epilog=_EXAMPLE)
+@common.model_argument
+@click.argument("data", nargs=-1, required=True, type=_FILE)
+@common.output_option
+@click.option(
+    "--loss",
+    multiple=True,
+    metavar="TERM",
+    help="Like 'cross_entropy(logits, labels)' or '0.5 * mse(y, target)', or a scalar output's "
+    "name; by default the model's own. Also binary_cross_entropy and l1. Repeat it for a sum.",
+)
+@common.names_option("--wrt", "A weight or a glob to train; by default all. Repeatable.")
+@common.names_option("--freeze", "A weight or a glob to keep as it is. Repeatable.")
+@common.names_option("--stop-gradient", "A tensor or a glob to treat as a constant.")
+@click.option(
+    "--optimizer", type=click.Choice(list(OPTIMIZERS)), default="adamw", show_default=True
+)
+@click.option("--lr", type=float, default=1e-3, show_default=True, help="The learning rate.")
+@click.option("--momentum", type=float, help="For sgd; by default 0.")
+@click.option("--weight-decay", type=float, help="By default 0.01 for adamw, else 0.")
+@click.option(
+    "--schedule", type=click.Choice(list(SCHEDULES)), default="constant", show_default=True
+)
+@click.option("--warmup", default=0, metavar="STEPS", help="Raise the learning rate first.")
+@click.option("--clip-norm", type=float, help="Scale the gradients down to this global norm.")
+@click.option("--epochs", type=int, help="Stop after this epoch; by default the first.")
+@click.option("--steps", type=int, help="Stop after this step.")
+@click.option("--batch-size", type=int, help="Over all ranks; by default the model's, or 32.")
+@click.option("--accumulate", default=1, metavar="BATCHES", help="How many make one step.")
+@click.option(
+    "--shuffle/--no-shuffle", default=True, help="Take the rows in a new order each epoch."
+)
+@click.option("--seed", default=0, help="Of the shuffles and of Dropout.")
+@click.option("--precision", type=click.Choice(["float16"]), help="For products and convolutions.")
+@click.option(
+    "--training-mode/--no-training-mode",
+    default=None,
+    help="Switch every Dropout and BatchNormalization on, or off.",
+)
+@click.option("--validation", type=_FILE, help="A .npz file to evaluate after each epoch.")
+@click.option("--checkpoint", type=_FILE, help="Resume from it if it exists, and save to it.")
+@click.option("--checkpoint-every", type=int, metavar="STEPS", help="Besides after each epoch.")
+@click.option("--metrics", type=_FILE, help="Write a line of JSON for each step and epoch.")
+@click.option("--plot", type=_FILE, help="Draw the loss into this .png, .svg or .pdf.")
+@click.option("--device", type=click.Choice(DEVICES), default="auto", show_default=True)
+@click.option("--replicas", default=1, help="How many IPUs share each batch.")
+@click.option("--threads", type=int, help="How many ONNX Runtime uses.")
+@common.shape_option
+@common.json_option
+def train(model: Path, data: Sequence[Path], output: Path, as_json: bool, **options: Any) -> None:
+    """Train a forward-only MODEL on the arrays of .npz files."""
+    source = Model(model)
+    source._refuse_source(output)
+    require_writable(output)
+    _require_distinct(
+        [output, *(options[name] for name in ("checkpoint", "metrics", "plot"))],
+        [model, *data, options["validation"]],
+    )
+    optimizer = _optimizer(options)
+    fitting = {k: options.pop(k) for k in inspect.signature(Trainer.fit).parameters if k in options}
+    trainer = Trainer(source, optimizer=optimizer, **options)
+    is_told = not as_json and not trainer.rank
+    if is_told:
+        _print_choice(trainer)
+    try:
+        epochs = trainer.fit(list(data), **fitting)
+    except KeyboardInterrupt:
+        saved = fitting["checkpoint"]
+        is_saved = saved is not None and saved.exists()
+        rest = f"the same command resumes from {saved}" if is_saved else "there is no --checkpoint"
+        click.echo(f"Interrupted at step {trainer.steps}; {rest}", err=True)
+        raise SystemExit(_INTERRUPTED) from None
+    trainer.export(output)
+    if is_told:
+        click.echo("".join(f"{described(last)}\n" for last in epochs[-1:]) + f"Wrote {output}")
+    elif not trainer.rank:
+        report = {"output": str(output), "device": trainer.device, "steps": trainer.steps}
+        chosen = {"trained": list(trainer.weights), "left_out": trainer.left_out}
+        common.print_json({**report, **chosen, "epochs": epochs})
+
+
+def _optimizer(options: Dict[str, Any]) -> Optimizer:
+    name = options.pop("optimizer")
+    given = {key: options.pop(key) for key in ("lr", "momentum", "weight_decay")}
+    settings = {key: value for key, value in given.items() if value is not None}
+    for key in settings.keys() - {field.name for field in dataclasses.fields(OPTIMIZERS[name])}:
+        raise TrainingError(f"{name} takes no --{key}; choose --optimizer sgd")
+    return OPTIMIZERS[name](**settings)
+
+
+def _require_distinct(written: Sequence[Optional[Path]], read: Sequence[Optional[Path]]) -> None:
+    taken = {path.resolve() for path in read if path}
+    for path in filter(None, written):
+        if path.resolve() in taken:
+            raise TrainingError(
+                f"'{path}' is named twice, and would be overwritten; choose another"
+            )
+        taken.add(path.resolve())
+
+
+def _print_choice(trainer: Trainer) -> None:
+    weights = trainer.weights
+    size = sum(array.size for array in weights.values())
+    click.echo(f"Training {len(weights)} weights of {size:,} elements on {trainer.device}")
+    by_reason: Dict[str, list] = {}
+    for name, reason in trainer.left_out.items():
+        by_reason.setdefault(reason, []).append(name)
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        click.echo(f"Left out ({reason}): {', '.join(names[:3])}{more}")
+
+
+COMMANDS = (train,)

@@ -1,0 +1,64 @@
+"""Chooses the weights to train."""
+
+import fnmatch
+from typing import Collection, Dict, List, Optional, Sequence
+
+from ..core import Activity, Tensor
+from ..errors import SelectionError, did_you_mean
+from ..passes import Program, selection
+from ..passes.pull_back import covered_activity
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def choose_weights(
+    program: Program,
+    loss: Tensor,
+    wrt: Optional[Sequence[str]],
+    freeze: Sequence[str],
+    statistics: Collection[str],
+    left_out: Dict[str, str],
+) -> List[Tensor]:
+    """A glob chooses among the weights that look trainable. A name is taken at its word."""
+    floats = [t for t in program.graph.inputs if t.name in program.weights and t.differentiable]
+    for argument, patterns in (("wrt", wrt or ()), ("freeze", freeze)):
+        for pattern in patterns:
+            if not any(matches(tensor.name, [pattern]) for tensor in floats):
+                hint = did_you_mean(pattern, [tensor.name for tensor in floats])
+                raise SelectionError(
+                    f"{argument} names '{pattern}', which is no float weight.{hint}"
+                )
+
+    reasons = dict.fromkeys(statistics, "a running statistic")
+    for tensor in floats:
+        if matches(tensor.name, freeze) or (wrt is not None and not matches(tensor.name, wrt)):
+            reasons.setdefault(tensor.name, "frozen")
+    allowed = dict.fromkeys(tensor for tensor in floats if tensor.name not in reasons)
+    named = [tensor for tensor in allowed if tensor.name in (wrt or ())]
+
+    def reaching(guessed: List[Tensor]) -> Activity:
+        return covered_activity(program, [t for t in guessed if t in allowed] + named, [loss])
+
+    try:
+        chosen = set(selection.default_wrt(program, reaching, left_out))
+    except SelectionError:  # It found nothing, which is reported below in the words of training.
+        chosen = set()
+    activity = reaching([])
+    unused = [tensor for tensor in named if not activity.is_active(tensor)]
+    if unused:
+        raise SelectionError(
+            f"no differentiable path leads from '{unused[0].name}' to the loss; leave it out of wrt"
+        )
+    chosen.update(named)
+    left_out.update(reasons)
+    for tensor in chosen:
+        left_out.pop(tensor.name, None)
+    if not chosen:
+        passed = "".join(f"\n  '{name}': {why}" for name, why in list(left_out.items())[:20])
+        raise SelectionError(
+            "there is no weight to train. Weights are float initializers on which the loss "
+            f"depends; name them with wrt= (--wrt).{passed and ' Left out:'}{passed}"
+        )
+    return [tensor for tensor in floats if tensor in chosen]

@@ -1,0 +1,167 @@
+"""The loop over epochs."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import signal
+import threading
+from typing import Any, Callable, Dict, Iterator, List, Optional
+
+from ..errors import did_you_mean
+from .data import Source
+from .errors import DataError, TrainingError, require_count
+from .reporting import Record, Reporter
+from .stepping import Stepper
+
+SCHEDULES: Dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Course:
+    """The arguments of `Trainer.fit` that say how long and how to train."""
+
+    epochs: Optional[int]
+    steps: Optional[int]
+    accumulate: int
+    shuffle: bool
+    schedule: str
+    warmup: int
+    checkpoint_every: Optional[int]
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "steps", "checkpoint_every"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        require_count("accumulate", self.accumulate)
+        require_count("warmup", self.warmup, least=0)
+        if not isinstance(self.schedule, str) or self.schedule not in SCHEDULES:
+            raise TrainingError(
+                f"schedule is one of {', '.join(SCHEDULES)}, not {self.schedule!r}; for another, "
+                f"give the optimiser a function as lr.{did_you_mean(str(self.schedule), SCHEDULES)}"
+            )
+
+    def total_steps(self, batches: Optional[int]) -> Optional[int]:
+        """Where it can be known."""
+        limits = [self.steps] if self.steps else []
+        if self.epochs and batches:
+            limits.append(self.epochs * math.ceil(batches / self.accumulate))
+        if not limits and self.schedule != "constant":
+            raise TrainingError(f"a {self.schedule} schedule needs data with a length, or steps=")
+        return min(limits, default=None)
+
+    def lr_factor(self, step: int, total: Optional[int]) -> float:
+        if step < self.warmup:
+            return (step + 1) / self.warmup
+        done = (step - self.warmup) / max((total or 0) - self.warmup, 1)
+        return SCHEDULES[self.schedule](min(done, 1))
+
+
+@contextlib.contextmanager
+def _deferring_signals() -> Iterator[List[int]]:
+    """Ctrl-C or SIGTERM is noted, and takes its course after the block. A second one does at once."""
+    caught: List[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    before = {number: signal.getsignal(number) for number in numbers}
+    before = {k: handler for k, handler in before.items() if handler not in (None, signal.SIG_IGN)}
+
+    def note(number: Any, _: Any) -> None:
+        caught.append(number)
+        signal.signal(number, before[number])
+
+    for number in before:
+        signal.signal(number, note)
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if caught:
+        signal.raise_signal(caught[0])
+
+
+@dataclasses.dataclass
+class Fit:
+    stepper: Stepper
+    course: Course
+    data: Source
+    total: Optional[int]
+    validate: Optional[Callable[[], Dict[str, float]]]
+    save: Callable[[], None]
+
+    def run(self, reporter: Reporter) -> List[Record]:
+        """One summary for each epoch, or part of one."""
+        summaries = []
+        with _deferring_signals() as caught, reporter:
+            while not self.is_done():
+                is_interrupted = self._epoch(reporter, caught)
+                if not is_interrupted:
+                    summaries.append(self._summary())
+                    reporter.summary(summaries[-1])
+                self.save()
+                if is_interrupted:
+                    if not caught:
+                        raise TrainingError("another rank was interrupted")
+                    break
+        return summaries
+
+    def is_done(self) -> bool:
+        progress, course = self.stepper.state.progress, self.course
+        return progress.epoch >= (course.epochs or math.inf) or self._has_all_steps()
+
+    def _has_all_steps(self) -> bool:
+        return self.stepper.state.progress.step >= (self.course.steps or math.inf)
+
+    def _epoch(self, reporter: Reporter, caught: List[int]) -> bool:
+        """Goes on to the end of the epoch or of the steps. True if a signal stopped it."""
+        stepper, course = self.stepper, self.course
+        progress = stepper.state.progress
+        if not progress.position:
+            progress.epoch_loss, progress.epoch_steps = 0.0, 0
+        seed = progress.seed if course.shuffle else None
+        taken = self.data.epoch(progress.epoch, progress.position, seed)
+        while not self._has_all_steps():
+            group = list(itertools.islice(taken, course.accumulate))
+            # A rank whose batches have run out keeps the others company.
+            has_data, is_interrupted = stepper.ranks.total([len(group), len(caught)])
+            if is_interrupted:
+                return True
+            if not has_data:
+                self._end_epoch()
+                break
+            batches = [batch for batch, _ in group if batch is not None]
+            step = stepper.step(batches, course.lr_factor(progress.step, self.total))
+            progress.position = stepper.ranks.greatest(group[-1][1] if group else 0)
+            progress.epoch_loss += step.loss
+            progress.epoch_steps += 1
+            reporter.step({"step": step.step, "epoch": progress.epoch + 1, **step._asdict()})
+            if progress.position == self.data.end:
+                self._end_epoch()
+                break
+            if course.checkpoint_every and step.step % course.checkpoint_every == 0:
+                self.save()
+        return False
+
+    def _end_epoch(self) -> None:
+        progress = self.stepper.state.progress
+        if not progress.position:
+            raise DataError(
+                f"the data gave no batch for epoch {progress.epoch + 1}; an iterator can be read "
+                "only once, so pass a list, or a function of the epoch that makes one"
+            )
+        progress.epoch, progress.position = progress.epoch + 1, 0
+
+    def _summary(self) -> Record:
+        progress = self.stepper.state.progress
+        summary = {
+            "step": progress.step,
+            "epoch": progress.epoch + bool(progress.position),
+            "mean_loss": progress.epoch_loss / progress.epoch_steps,
+        }
+        found = self.validate() if self.validate else {}
+        return {**summary, **{f"validation_{name}": value for name, value in found.items()}}

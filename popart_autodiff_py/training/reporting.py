@@ -1,0 +1,129 @@
+"""What a run shows of itself: a bar on a terminal, a file of metrics, and a plot of the loss."""
+
+import array
+import contextlib
+import json
+import sys
+from pathlib import Path
+from typing import Any, Dict, List, Optional, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from ..storage.atomic import atomic_write
+from .errors import TrainingError
+
+Record = Dict[str, Any]
+
+_PLOT_FORMATS = ("png", "svg", "pdf")
+
+
+def require_writable(path: Optional[Path]) -> None:
+    """Finds a wrong path before the training, not after it."""
+    if path is not None and (path.is_dir() or not path.absolute().parent.is_dir()):
+        why = "it is a folder" if path.is_dir() else f"there is no folder '{path.parent}'"
+        raise TrainingError(f"cannot write '{path}': {why}")
+
+
+class Reporter(contextlib.ExitStack):
+    """`step` is where the run begins. Earlier lines of the metrics are kept, and later dropped."""
+
+    def __init__(
+        self,
+        step: int,
+        total: Optional[int],
+        metrics: Optional[Path],
+        plot: Optional[Path],
+        progress: Optional[bool],
+    ) -> None:
+        super().__init__()
+        self._plot, self._figure = plot, _new_figure(plot) if plot else None
+        #: For the plot: steps and values in turn.
+        self._curves = {key: array.array("d") for key in ("loss", "validation_loss")}
+        self._file: Optional[TextIO] = None
+        if metrics is not None:
+            kept = [record for record in _read_metrics(metrics) if record["step"] <= step]
+            with atomic_write(metrics) as file:
+                file.writelines(f"{json.dumps(record)}\n".encode() for record in kept)
+            for record in kept:
+                self._remember(record)
+            self._file = self.enter_context(metrics.open("a", buffering=1, encoding="utf-8"))
+        self._bar: Optional[Progress] = None
+        if (sys.stderr is not None and sys.stderr.isatty()) if progress is None else progress:
+            columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+            console = Console(stderr=True)
+            bar = Progress(*columns, TextColumn("{task.description}"), console=console)
+            self._task = bar.add_task("", total=total, completed=step)
+            self._bar = self.enter_context(bar)
+        self.callback(self._draw)
+
+    def step(self, record: Record) -> None:
+        self._write(record)
+        if self._bar is not None:
+            text = f"epoch {record['epoch']}  loss {record['loss']:.4g}"
+            self._bar.update(self._task, completed=record["step"], description=text)
+
+    def summary(self, record: Record) -> None:
+        self._write(record)
+        if self._bar is not None:
+            self._bar.console.print(described(record), markup=False, highlight=False)
+
+    def _write(self, record: Record) -> None:
+        self._remember(record)
+        if self._file is not None:
+            try:
+                self._file.write(json.dumps(record) + "\n")
+            except OSError as error:
+                raise TrainingError(f"cannot write '{self._file.name}': {error.strerror}") from None
+
+    def _remember(self, record: Record) -> None:
+        for key, curve in self._curves.items() if self._plot else ():
+            if key in record:
+                curve.extend((record["step"], record[key]))
+
+    def _draw(self) -> None:
+        if self._plot is None or self._figure is None or not self._curves["loss"]:
+            return
+        axes = self._figure.subplots()
+        losses, validation = self._curves.values()
+        axes.plot(losses[::2], losses[1::2], linewidth=1, label="training")
+        if validation:
+            axes.plot(validation[::2], validation[1::2], marker="o", label="validation")
+        is_wide = 0 < 30 * min(losses[1::2]) < max(losses[1::2])
+        axes.set(xlabel="step", ylabel="loss", yscale="log" if is_wide else "linear")
+        axes.grid(alpha=0.3)
+        axes.legend()
+        with atomic_write(self._plot) as file:
+            self._figure.savefig(file, format=self._plot.suffix[1:].lower(), dpi=150)
+
+
+def described(record: Record) -> str:
+    return "  ".join(
+        f"{key.replace('_', ' ')} {value:{'.4g' if isinstance(value, float) else ''}}"
+        for key, value in record.items()
+    )
+
+
+def _new_figure(path: Path) -> Any:
+    if path.suffix[1:].lower() not in _PLOT_FORMATS:
+        raise TrainingError(f"the plot '{path}' must end in .{', .'.join(_PLOT_FORMATS)}")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise TrainingError(
+            "a plot needs matplotlib: pip install 'popart-autodiff[plot]'"
+        ) from None
+    return Figure(figsize=(7, 4), tight_layout=True)
+
+
+def _read_metrics(path: Path) -> List[Record]:
+    try:
+        *lines, cut_short = path.read_text(encoding="utf-8").split("\n") if path.is_file() else [""]
+        records = [json.loads(line) for line in lines]
+        if all(isinstance(r["step"], int) for r in records) and '{"step"'.startswith(cut_short[:7]):
+            return records
+    except OSError as error:
+        raise TrainingError(f"cannot read '{path}': {error.strerror}") from None
+    except (ValueError, TypeError, KeyError):
+        pass
+    raise TrainingError(f"'{path}' exists and is not a file of metrics; choose another name")

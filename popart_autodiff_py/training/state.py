@@ -1,0 +1,84 @@
+"""What training changes, in flat buffers that a runtime is bound to once."""
+
+import dataclasses
+import math
+from typing import Dict, Mapping, Optional, Sequence, Tuple
+
+import numpy as np
+
+from ..storage.weights import Weight
+from .precision import LossScale
+
+_ALIGNMENT_BYTES = 64
+
+
+class Buffer:
+    """Zeroed arrays by name that lie in one flat array, each aligned for vector loads."""
+
+    def __init__(self, shapes: Mapping[str, Tuple[int, ...]], dtype: np.dtype) -> None:
+        unit = _ALIGNMENT_BYTES // dtype.itemsize
+        starts, size = [], 0
+        for shape in shapes.values():
+            starts.append(size)
+            size += -(-math.prod(shape) // unit) * unit
+        memory = np.zeros(size + unit, dtype)
+        self.flat = memory[-memory.ctypes.data % _ALIGNMENT_BYTES // dtype.itemsize :][:size]
+        self.arrays: Dict[str, np.ndarray] = {
+            name: self.flat[start : start + math.prod(shape)].reshape(shape)
+            for (name, shape), start in zip(shapes.items(), starts)
+        }
+
+    @classmethod
+    def holding(cls, weights: Mapping[str, Weight], dtype: np.dtype) -> "Buffer":
+        buffer = cls({name: weight.shape for name, weight in weights.items()}, dtype)
+        for name, weight in weights.items():
+            buffer.arrays[name][...] = weight.array()
+        return buffer
+
+    def zeros_like(self) -> "Buffer":
+        return Buffer({name: array.shape for name, array in self.arrays.items()}, self.flat.dtype)
+
+
+@dataclasses.dataclass
+class Progress:
+    #: The whole random state: shuffles and masks are functions of it and of the counts below.
+    seed: int
+    step: int = 0
+    #: The steps that were not skipped for an overflow.
+    updates: int = 0
+    #: How many epochs are complete, and the rows or batches that have been taken of the next.
+    epoch: int = 0
+    position: int = 0
+    #: The sum of the losses of that epoch so far, and their number.
+    epoch_loss: float = 0.0
+    epoch_steps: int = 0
+
+
+class State:
+    def __init__(
+        self,
+        weights: Buffer,
+        statistics: Buffer,
+        slots: Sequence[str],
+        seed: int,
+        loss_scale: Optional[LossScale],
+    ) -> None:
+        self.weights, self.statistics = weights, statistics
+        self.slots = {slot: weights.zeros_like() for slot in slots}
+        self.progress = Progress(seed)
+        self.loss_scale = loss_scale
+
+    @property
+    def model_arrays(self) -> Dict[str, np.ndarray]:
+        """By the names of the model's initializers."""
+        return {**self.weights.arrays, **self.statistics.arrays}
+
+    @property
+    def arrays(self) -> Dict[str, np.ndarray]:
+        """Every array, as `weight/<name>`, `statistic/<name>` or `<slot>/<name>`."""
+        buffers = {"weight": self.weights, "statistic": self.statistics, **self.slots}
+        return {
+            f"{kind}/{name}": array
+            for kind, buffer in buffers.items()
+            for name, array in buffer.arrays.items()
+        }

@@ -1,0 +1,293 @@
+"""The public `Trainer`."""
+
+import functools
+import os
+import warnings
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Dict, List, Mapping, Optional, Union
+
+import numpy as np
+
+from ..backends import devices
+from ..errors import AutodiffWarning
+from ..model import Model, ModelSource
+from ..passes.loading import Shapes
+from ..passes.pipeline import Rules
+from ..passes.selection import Names, as_list
+from . import checkpoints
+from .data import Source, open_data
+from .errors import CheckpointError, DataError, TrainingError, require_count, require_number
+from .fitting import Course, Fit
+from .graphs import GradientGraph, Recipe
+from .losses import Losses, as_losses
+from .optimizers import Optimizer, as_optimizer
+from .ranks import Ranks, find_ranks
+from .reporting import Reporter, require_writable
+from .restoring import Restorer
+from .stepping import Settings, Stepper
+from .whole_step import WholeStep
+
+PathLike = Union[str, "os.PathLike[str]"]
+
+_BATCH_SIZE = 32
+
+
+class Trainer:
+    """Trains the weights of a forward-only model.
+
+    Args:
+        model: a path, bytes, an `onnx.ModelProto` or a `Model`. It is never changed.
+        loss: such as "cross_entropy(logits, labels)", a `Loss`, or a list of those to be summed.
+            By default, the model's own scalar output.
+        optimizer: an `SGD`, `Adam` or `AdamW`, or its name.
+        wrt: names or globs of the weights to train; by default all that look trainable.
+        freeze: names or globs of weights to keep, running statistics included.
+        clip_norm: scales the gradients down to this global norm.
+        precision: "float16" runs products and convolutions in it, with float32 master weights.
+        training_mode: whether Dropout and BatchNormalization train. By default they do, unless
+            the model comes from `from_torch` or has such layers in training mode: then each
+            keeps its mode.
+        seed: of the shuffles and of Dropout's masks.
+        device: as for `Session`.
+        replicas: how many IPUs share each batch.
+        distributed: whether MPI's ranks train together; by default, if `mpirun` started them.
+        threads: how many ONNX Runtime uses.
+        shapes, stop_gradient, rules: as for `grad`.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        loss: Losses = None,
+        optimizer: Union[str, Optimizer] = "adamw",
+        *,
+        wrt: Names = None,
+        freeze: Names = None,
+        clip_norm: Optional[float] = None,
+        precision: Optional[str] = None,
+        training_mode: Optional[bool] = None,
+        seed: int = 0,
+        device: str = "auto",
+        replicas: int = 1,
+        distributed: Optional[bool] = None,
+        threads: Optional[int] = None,
+        shapes: Optional[Shapes] = None,
+        stop_gradient: Names = None,
+        rules: Optional[Rules] = None,
+    ) -> None:
+        self._ranks = find_ranks(distributed)
+        require_count("seed", seed, least=0)
+        if clip_norm is not None:
+            require_number("clip_norm", clip_norm, positive=True)
+        if precision not in (None, "float16"):
+            raise TrainingError(
+                f"precision is 'float16', or None for the model's, not {precision!r}"
+            )
+        recipe = Recipe(
+            Model(model),
+            as_losses(loss),
+            as_list(wrt, "wrt"),
+            as_list(freeze, "freeze") or (),
+            as_list(stop_gradient, "stop_gradient") or (),
+            rules,
+            shapes,
+            training_mode,
+            precision == "float16",
+        )
+        settings = Settings(as_optimizer(optimizer), clip_norm, threads, int(seed))
+        opened = _open_device(recipe.model, device, replicas, self._ranks)
+        try:
+            self._stepper = Stepper(recipe, settings, opened, self._ranks)
+            self._restorer = Restorer(recipe.model, self._stepper.initial)
+        except BaseException:
+            opened.release()
+            raise
+        self._state = self._stepper.state
+        self._own_checkpoint: Optional[Path] = None
+        self._last_data: Any = None
+
+    @property
+    def device(self) -> str:
+        """What runs the steps: "cpu", "ipu" or "ipu-model"."""
+        return self._stepper.device.name
+
+    @property
+    def rank(self) -> int:
+        """Under MPI, this process's number. Only rank 0 writes files."""
+        return self._ranks.rank
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been taken, those before a checkpoint included."""
+        return self._state.progress.step
+
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        """The weights that are trained, as read-only views that the next step may change."""
+        self._stepper.engine.read_state()
+        views = {name: array.view() for name, array in self._state.weights.arrays.items()}
+        for view in views.values():
+            view.flags.writeable = False
+        return MappingProxyType(views)
+
+    @property
+    def left_out(self) -> Dict[str, str]:
+        """The float initializers that are not trained, each with the reason."""
+        return dict(self._stepper.left_out)
+
+    def step(self, batch: Any, *more: Any) -> float:
+        """Makes one update from the batches joined, and gives their loss before it."""
+        return self._stepper.step([self._stepper.layout.checked(b) for b in (batch, *more)]).loss
+
+    def evaluate(self, data: Any, *, batch_size: Optional[int] = None) -> Dict[str, float]:
+        """The loss, and the accuracy of a cross-entropy, in inference mode on the CPU."""
+        return self._evaluate(self._open(data, batch_size))
+
+    def _evaluate(self, source: Source) -> Dict[str, float]:
+        return self._stepper.evaluate(batch for batch, _ in source.epoch(0) if batch is not None)
+
+    def _open(self, data: Any, batch_size: Optional[int], is_begun: bool = False) -> Source:
+        layout, workers = self._stepper.layout, self._ranks.size * self._stepper.device.replicas
+        default = layout.static_rows * workers if layout.static_rows else _BATCH_SIZE
+        return open_data(data, layout, batch_size, default, self._ranks, is_begun)
+
+    def fit(
+        self,
+        data: Any,
+        *,
+        epochs: Optional[int] = None,
+        steps: Optional[int] = None,
+        batch_size: Optional[int] = None,
+        accumulate: int = 1,
+        shuffle: bool = True,
+        schedule: str = "constant",
+        warmup: int = 0,
+        validation: Any = None,
+        checkpoint: Optional[PathLike] = None,
+        checkpoint_every: Optional[int] = None,
+        metrics: Optional[PathLike] = None,
+        plot: Optional[PathLike] = None,
+        progress: Optional[bool] = None,
+    ) -> List[Dict[str, float]]:
+        """Trains, and gives a summary of each epoch.
+
+        Args:
+            data: a dict of arrays or `.npz` files, to be cut into batches; or an iterable of
+                batches; or a function that gives one for an epoch's number.
+            epochs, steps: where to stop, counted from the start of training, so that a resumed
+                run ends where an unbroken one would. By default, at the end of this epoch.
+            batch_size: rows in a batch, over all ranks and replicas; by default the model's
+                static size for each of those, or 32.
+            accumulate: how many batches make one step.
+            shuffle: whether arrays are taken in a new order in each epoch.
+            schedule: "constant", or "linear" or "cosine" to lower the learning rate to zero.
+            warmup: for how many steps the learning rate rises first.
+            validation: data to evaluate after each epoch.
+            checkpoint: a file to resume from if it exists, and to save to after each epoch, each
+                `checkpoint_every` steps, and on Ctrl-C or SIGTERM.
+            metrics: a file for a line of JSON for each step and each epoch.
+            plot: a picture of the loss to write.
+            progress: whether to show a bar; by default on a terminal.
+        """
+        paths = [None if path is None else Path(path) for path in (checkpoint, metrics, plot)]
+        saved, lines, picture = paths
+        for path in paths:
+            require_writable(path)
+        if checkpoint_every is not None and saved is None:
+            raise TrainingError("checkpoint_every needs a file, checkpoint= (--checkpoint)")
+        source = self._open(data, batch_size, is_begun=data is self._last_data)
+        held_out = None if validation is None else self._open(validation, batch_size)
+        was_resumed = saved is not None and self._resume(saved)
+        if epochs is None and steps is None:
+            epochs = 1 if was_resumed else self._state.progress.epoch + 1
+        course = Course(epochs, steps, accumulate, shuffle, schedule, warmup, checkpoint_every)
+        repeats = source.repeats and (held_out is None or held_out.repeats)
+        if not repeats and steps is None and (epochs or 0) > self._state.progress.epoch + 1:
+            raise DataError(
+                "an iterator can be read only once; for several epochs pass a list, or a "
+                "function of the epoch that makes one"
+            )
+        fit = Fit(
+            self._stepper,
+            course,
+            source,
+            course.total_steps(self._ranks.greatest(source.batches or 0)),
+            None if held_out is None else functools.partial(self._evaluate, held_out),
+            lambda: None if saved is None else self.save(saved),
+        )
+        if fit.is_done() and not was_resumed:
+            message = "there is nothing to do: epochs and steps count from the start of training"
+            warnings.warn(message, AutodiffWarning, stacklevel=2)
+        self._stepper.engine.expect(source.own_rows)
+        self._last_data = None if source.repeats else data
+        if self.rank:
+            lines, picture, progress = None, None, False
+        return fit.run(Reporter(self.steps, fit.total, lines, picture, progress))
+
+    def _resume(self, path: Path) -> bool:
+        if not self._ranks.greatest(path.exists()) or path.resolve() == self._own_checkpoint:
+            return False
+        if self.steps:
+            raise CheckpointError(
+                f"'{path}' exists, and this trainer is at step {self.steps} of another run; "
+                "load it, or choose another name"
+            )
+        self.load(path)
+        return True
+
+    @functools.cached_property
+    def _identity(self) -> Dict[str, str]:
+        return {
+            "model": checkpoints.fingerprint(self._stepper.recipe.model, self._stepper.initial),
+            "optimizer": type(self._stepper.settings.optimizer).__name__,
+        }
+
+    def save(self, path: PathLike) -> None:
+        """Writes a checkpoint, whole or not at all. Under MPI every rank calls this."""
+        self._stepper.recipe.model._refuse_source(Path(path))
+        self._stepper.engine.read_state()
+        if not self.rank:
+            checkpoints.save(Path(path), self._state, **self._identity)
+        self._ranks.add_up()  # No rank goes on to read the file before it is there.
+        self._own_checkpoint = Path(path).resolve()
+
+    def load(self, path: PathLike) -> None:
+        """Takes the weights, the optimiser's state, the step, the position and the seed."""
+        checkpoints.load(Path(path), self._state, **self._identity)
+        if self._ranks.greatest(self._ranks.greatest(self.steps) != self.steps):
+            raise CheckpointError(f"the ranks read different files as '{path}'; share one")
+        self._stepper.engine.write_state()
+        self._own_checkpoint, self._last_data = Path(path).resolve(), None
+
+    def export(self, path: Optional[PathLike] = None) -> Model:
+        """The model that was given, with only its weights changed. It is saved to any `path`."""
+        self._stepper.engine.read_state()
+        return self._saved(self._restorer.with_weights(self._state.model_arrays), path)
+
+    def export_step(self, path: Optional[PathLike] = None) -> Model:
+        """The next step as one standard ONNX graph, from a batch and the state to the next state."""
+        stepper, settings = self._stepper, self._stepper.settings
+        stepper.engine.read_state()
+        graph = GradientGraph(stepper.recipe)
+        step = WholeStep(graph, self._state, settings.optimizer, settings.clip_norm)
+        return self._saved(step.standard(stepper.learning_rate()), path)
+
+    def _saved(self, model: Model, path: Optional[PathLike]) -> Model:
+        if path is not None and not self.rank:
+            model.save(path)
+        return model
+
+
+def _open_device(model: Model, wanted: str, replicas: int, ranks: Ranks) -> devices.Device:
+    by_poprun = ranks.size > 1 and devices.launched_by_poprun()
+    if ranks.size > 1 and not by_poprun:
+        if wanted in ("ipu", "ipu-model"):
+            raise TrainingError("processes share IPUs through PopDist; start them with poprun")
+        wanted = "cpu" if wanted == "auto" else wanted
+    device = devices.open_device(
+        wanted, ipus=devices.ipus_needed(model), replicas=replicas, distributed=by_poprun
+    )
+    if device.name == "cpu" and replicas > 1:
+        raise TrainingError(f"replicas are for IPUs; on CPUs, start {replicas} ranks with mpirun")
+    return device

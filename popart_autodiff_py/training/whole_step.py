@@ -1,0 +1,164 @@
+"""A whole step as one graph: the loss, the gradients, and the optimiser's update."""
+
+import json
+from typing import Dict, List, NamedTuple, Optional
+
+import numpy as np
+from onnx import helper
+
+from ..ir import arrays, traits
+from ..ir.builder import Value, building, emit, ops
+from ..model import Model
+from ..storage.weights import Weight
+from .cpu import CLIP_EPSILON
+from .graphs import GradientGraph
+from .optimizers import Optimizer
+from .state import State
+
+#: Metadata: a JSON object that gives, for each state input of a step, its next value's output.
+NEXT_KEY = "popart_autodiff.next"
+
+_ADD, _MEAN = 0, 1
+_LARGEST_FINITE = 3e38
+
+
+class DeviceStep(NamedTuple):
+    """A step that overwrites its own initializers, and the names that it gave things."""
+
+    model: Model
+    loss: str
+    norm: str
+    lr: str
+    updates: str
+    #: 1 for the last batch of a step and 0 for the others, where gradients accumulate.
+    is_last: Optional[str]
+    #: The state's arrays by the names of their initializers.
+    arrays: Dict[str, np.ndarray]
+
+
+class WholeStep:
+    """Grows a gradient graph, which it uses up, into a step."""
+
+    def __init__(
+        self,
+        graph: GradientGraph,
+        state: State,
+        optimizer: Optimizer,
+        clip_norm: Optional[float],
+        *,
+        accumulates: bool = False,
+        is_replicated: bool = False,
+    ) -> None:
+        self._graph, self._state, self._is_replicated = graph, state, is_replicated
+        self._dtype = state.weights.flat.dtype
+        self._arrays = state.model_arrays
+        self._initial = {name: Weight.from_array(array) for name, array in self._arrays.items()}
+        self._next: Dict[str, Value] = {}
+        self._lr = graph.add_input("learning_rate", graph.dtype)
+        self._updates = self._variable("updates", np.array(state.progress.updates, self._dtype))
+        self._is_last = graph.add_input("is_last_batch", graph.dtype) if accumulates else None
+        stamp = graph.graph.ir.stamp(graph.loss.tensor.name, b"")
+        with building(graph.graph, graph.program.inference):
+            self._grow(optimizer, clip_norm)
+        graph.graph.ir.stamp(*stamp)
+
+    def _variable(self, name: str, initial: np.ndarray) -> Value:
+        variable = self._graph.add_input(name, self._graph.dtype, initial.shape)
+        self._initial[variable.tensor.name] = Weight.from_array(initial)
+        return variable
+
+    def _reduced(self, x: Value, operator: int) -> Value:
+        if not self._is_replicated:
+            return x
+        attrs = {"__collectiveOperator": operator}
+        return emit("ReplicatedAllReduce", [x], [x.type], traits.GRAPHCORE, **attrs)[0]
+
+    def _summed(self, name: str, x: Value) -> Value:
+        """Over the replicas, and over the batches of this step so far."""
+        x = self._reduced(x, _ADD)
+        if self._is_last is None:
+            return x
+        earlier = self._variable(f"{name}_sum", np.zeros(x.shape, self._dtype))
+        total = earlier + x
+        self._next[earlier.tensor.name] = ops.Where(self._is_last > 0, 0, total)
+        return total
+
+    def _grow(self, optimizer: Optimizer, clip_norm: Optional[float]) -> None:
+        graph = self._graph
+        self._loss = self._summed("loss", graph.loss)
+        gradients = {
+            name: self._summed(f"{name}_grad", gradient.assume(graph.state[name].type))
+            for name, gradient in graph.gradients.items()
+        }
+        squares = [arrays.reduce_sum(g * g, range(g.rank)) for g in gradients.values()]
+        self._norm = ops.Sqrt(arrays.add_all(squares))
+        factors: List[Value] = []
+        if graph.loss_scale is not None:
+            factors.append(1 / graph.loss_scale)
+            self._norm = self._norm * factors[0]
+        if clip_norm:
+            factors.append(ops.Min(clip_norm / (self._norm + CLIP_EPSILON), 1))
+        factor = arrays.product(factors)
+
+        # Every new value waits for this, and so for the loss and all the gradients. That is also
+        # what puts an update in place after every reader of the old weight.
+        is_finite = self._norm + ops.Abs(self._loss) < _LARGEST_FINITE
+        is_due = is_finite if self._is_last is None else is_finite & (self._is_last > 0)
+
+        def change(variable: Value, value: Value, condition: Value = is_due) -> None:
+            self._next[variable.tensor.name] = ops.Where(condition, value, variable)
+
+        count = self._updates + 1
+        change(self._updates, count)
+        for name, value in graph.statistics.items():
+            change(graph.state[name], self._reduced(value, _MEAN), is_finite)
+        update = optimizer._update(self._lr, count)
+        for name, gradient in gradients.items():
+            slots = []
+            for slot, buffer in self._state.slots.items():
+                slots.append(self._variable(f"{name}_{slot}", buffer.arrays[name]))
+                self._arrays[slots[-1].tensor.name] = buffer.arrays[name]
+            weight = graph.state[name]
+            values = update(weight, gradient * factor if factors else gradient, slots)
+            for variable, value in zip((weight, *slots), values):
+                change(variable, value)
+
+    def standard(self, lr: float) -> Model:
+        """Standard ONNX. State and settings are inputs whose initializers are their values now."""
+        graph = self._graph
+        settings = [(self._lr, lr), (graph.shares, 1.0)]
+        if graph.loss_scale is not None and self._state.loss_scale is not None:
+            settings.append((graph.loss_scale, self._state.loss_scale.value))
+        for input, value in settings:
+            self._initial[input.tensor.name] = Weight.from_array(
+                np.full(input.shape, value, self._dtype)
+            )
+        if graph.layout.row_mask is not None:
+            name, rows = graph.layout.row_mask
+            self._initial[name] = Weight.from_array(np.ones(rows, np.float32))
+        graph.program.overridable.update(self._initial)
+        outputs = {"step_loss": self._loss, "gradient_norm": self._norm}
+        outputs.update((f"{name}_next", value) for name, value in self._next.items())
+        model, names = graph.finish(outputs, self._initial)
+        following = {name: names[f"{name}_next"] for name in self._next}
+        helper.set_model_props(model._proto, {**model.metadata, NEXT_KEY: json.dumps(following)})
+        return model
+
+    def in_place(self) -> DeviceStep:
+        """For PopART, which keeps the state on the device."""
+        graph = self._graph
+        outputs = {"step_loss": self._loss, "gradient_norm": self._norm}
+        with building(graph.graph, graph.program.inference):
+            for name, value in self._next.items():
+                variable = Value(graph.graph.tensor(name))
+                emit("CopyVarUpdate", [variable, value], [variable.type], traits.GRAPHCORE)
+        model, names = graph.finish(outputs, self._initial)
+        return DeviceStep(
+            model,
+            names["step_loss"],
+            names["gradient_norm"],
+            self._lr.tensor.name,
+            self._updates.tensor.name,
+            None if self._is_last is None else self._is_last.tensor.name,
+            self._arrays,
+        )
