@@ -63,7 +63,8 @@ class Model:
         if not proto.graph.output:
             raise ModelError(f"{what} is not an ONNX model: it has no graph with outputs")
         self._proto = proto
-        self._weights = _weights_of(proto.graph, path.parent if path else None)
+        with reading.blaming_bad_text(proto):
+            self._weights = _weights_of(proto.graph, path.parent if path else None)
         files = [path, *(weight.path for weight in self._weights.values())]
         self._sources = frozenset(file.resolve() for file in set(files) if file)
 
@@ -140,6 +141,7 @@ class Model:
             with atomic_write(data_path) as data:
                 file.write(serializer.serialize_proto(self._write_data(data, data_path.name)))
                 file.flush()
+                os.fsync(file.fileno())
 
     def _refuse_source(self, path: Path) -> None:
         if path.resolve() in self._sources:

@@ -14,6 +14,7 @@ FLOAT16, BFLOAT16 = TensorProto.FLOAT16, TensorProto.BFLOAT16
 INT32, INT64, BOOL = TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL
 UNDEFINED = TensorProto.UNDEFINED
 
+DTYPES = frozenset(helper.get_all_tensor_dtypes())
 HALF_TYPES = frozenset({FLOAT16, BFLOAT16})
 FLOAT_TYPES = frozenset({FLOAT, DOUBLE, *HALF_TYPES})
 #: The types whose contents are followed, up to `MOST_CONTENT` elements.
@@ -108,6 +109,8 @@ def from_proto(
     if kind != "tensor_type":  # A map or a sparse tensor has no gradient, and passes through.
         return TensorType(TensorProto.STRING, containers=(kind,))
     tensor = proto.tensor_type
+    if tensor.elem_type not in DTYPES:
+        return UNKNOWN
     if not tensor.HasField("shape"):
         return TensorType(tensor.elem_type)
 

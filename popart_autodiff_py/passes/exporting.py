@@ -13,6 +13,7 @@ from ..ir import attributes, traits, types
 from ..ir.builder import Value
 from ..ir.dims import Symbol
 from ..model import DERIVATIVES_KEY, Model, copy_fields
+from ..storage.reading import blaming_bad_text
 from .program import Program
 
 #: The first with model-local functions.
@@ -23,7 +24,8 @@ _FUNCTION_NODES = FunctionProto.DESCRIPTOR.fields_by_name["node"].number
 
 def export(program: Program, graph: Optional[Graph] = None) -> Model:
     """The main graph as a model, or another graph whose inputs are named as the weights are."""
-    return _Exporter(program, graph or program.graph).model()
+    with blaming_bad_text(program.model._proto):
+        return _Exporter(program, graph or program.graph).model()
 
 
 def least_ir_version(opset: int) -> int:
@@ -82,7 +84,7 @@ class _Exporter:
         if declared is not None and self._main is self._program.graph:
             target.CopyFrom(declared)
             knows_better = type.dtype and type.shape is not None and not tensor.is_graph_input
-            if declared.type.WhichOneof("value") and not knows_better:
+            if types.from_proto(declared.type).dtype and not knows_better:
                 return
         target.name = tensor.name
         # Inputs name every symbol, so that those that are equal stay so when read back.

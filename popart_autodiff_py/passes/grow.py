@@ -37,6 +37,8 @@ class Growth:
         selection.stop_gradients(program, self.request.stop_gradient)
         self.of = selection.select_of(self.graph, self.request.of)
         if self.request.mode in ("grad", "hvp"):
+            if not Value(self.of[0]).type.dtype:  # The op that hides its type is the real fault.
+                self._select_wrt()
             selection.require_scalar(self.of, self.request.mode)
         self.wrt = self._select_wrt()
         self._warn_of_export()

@@ -11,11 +11,13 @@ from ..errors import ModelError
 from ..ir import attributes, control_flow, traits, types
 from ..storage.weights import Weight
 from .program import Program
+from .verifying import SchemaVerifier
 
 #: How deep subgraphs and function calls may nest. Protobuf reads little more of the former.
 MOST_NESTING = 24
-#: How many nodes the distinct uses of functions may hold in all.
-MOST_EXPANDED_NODES = 5_000_000
+#: How many ops a model's calls may stand for. Runtimes inline them all.
+MOST_EXPANDED_NODES = 2_000_000
+_LARGEST_VERIFIED_BYTES = 1 << 16
 
 
 class Scope(NamedTuple):
@@ -33,6 +35,7 @@ class GraphImporter:
         self._program = program
         self._functions = {(each.domain, each.name, each.overload): each for each in functions}
         program.functions.update(key[:2] for key in self._functions)
+        self._verifier = SchemaVerifier(program.opsets)
         self._instances: Dict[object, Graph] = {}
         self._call_bodies: Dict[bytes, Tuple[Graph, List[str]]] = {}
         self._expanded_nodes = 0
@@ -49,7 +52,7 @@ class GraphImporter:
                 inputs = ["" if name in absent else name for name in inputs]
             while inputs and not inputs[-1]:
                 del inputs[-1]
-            if node.attribute or has_functions:
+            if node.attribute or has_functions or scope.depth:
                 self._add_node(graph, node, domain, inputs, scope)
             else:
                 graph.add_op(node.op_type, inputs, node.output[:], domain, b"", node.name)
@@ -61,6 +64,10 @@ class GraphImporter:
         annotations: List[AttributeProto] = []
         subgraphs = {}
         for attribute in _resolved(node.attribute, scope):
+            if not attribute.name or not attribute.type:
+                raise ModelError(
+                    f"{node.op_type} '{node.name}' has an attribute with no name or type"
+                )
             if attribute.type == AttributeProto.GRAPH:
                 subgraphs[attribute.name] = attribute.g
             elif attribute.type == AttributeProto.GRAPHS:
@@ -71,6 +78,8 @@ class GraphImporter:
                 (annotations if attribute.name.startswith("__") else plain).append(attribute)
         blob = attributes.serialise(plain)
         op = graph.add_op(node.op_type, inputs, node.output[:], domain, blob, node.name)
+        if not subgraphs and len(blob) < _LARGEST_VERIFIED_BYTES:
+            self._verifier.verify(op, blob)
         if annotations:
             op.annotations = attributes.serialise(annotations)
         function = self._functions.get((domain, node.op_type, node.overload))
@@ -108,7 +117,7 @@ class GraphImporter:
         """One use of a function: its attributes are filled in, and its absent inputs left out."""
         self._expanded_nodes += len(function.node) + 1
         if self._expanded_nodes > MOST_EXPANDED_NODES:
-            raise ModelError(f"the model's functions expand to over {MOST_EXPANDED_NODES:,} nodes")
+            raise _too_many_ops()
         for each in function.opset_import:
             self._program.opsets.setdefault(each.domain, each.version)
         graph = self._new_graph(function.name)
@@ -238,8 +247,35 @@ def _fill_outputs(op: Op, count: int) -> None:
 
 def _deeper(scope: Scope, op: Op) -> Scope:
     if scope.depth >= MOST_NESTING:
-        raise ModelError(f"{op} nests graphs over {MOST_NESTING} deep; inline some of them")
+        raise _too_deep(op)
     return scope._replace(depth=scope.depth + 1)
+
+
+def _too_deep(op: Op) -> ModelError:
+    return ModelError(f"{op} nests graphs over {MOST_NESTING} deep; inline some of them")
+
+
+def _too_many_ops() -> ModelError:
+    return ModelError(
+        f"the model's calls would expand to over {MOST_EXPANDED_NODES:,} ops; use a Loop for what "
+        "repeats"
+    )
+
+
+def check_expansion(program: Program) -> None:
+    """A graph is imported once however often it is called, so a small file can stand for a lot."""
+    sizes: Dict[Graph, int] = {}
+    depths: Dict[Graph, int] = {}
+    for graph in program.graphs():
+        calls = [(op, callee.graph) for op in _core.calling_ops(graph) for callee in op.callees]
+        called = sum(sizes[callee] for _, callee in calls)
+        if called > MOST_EXPANDED_NODES:
+            raise _too_many_ops()
+        for op, callee in calls:
+            if depths[callee] >= MOST_NESTING:
+                raise _too_deep(op)
+        sizes[graph] = graph.ops_created + called
+        depths[graph] = max((depths[callee] + 1 for _, callee in calls), default=0)
 
 
 def _resolved(given: Iterable[AttributeProto], scope: Scope) -> List[AttributeProto]:
@@ -268,6 +304,8 @@ def _defined_names(graph: GraphProto) -> Set[str]:
 def finish(graph: Graph, outputs: Iterable[str], declared: Iterable[onnx.ValueInfoProto]) -> None:
     """Sets the outputs. Declared types are believed only of custom ops: others may be stale."""
     graph.outputs = [graph.find(name) or graph.add_tensor(name) for name in outputs]
+    if any(not op_type for _, op_type in _core.op_kinds(graph)):
+        raise ModelError(f"an op of graph '{graph.id}' has no type")
     custom = {
         op_type for domain, op_type in _core.op_kinds(graph) if domain not in ("", "ai.onnx.ml")
     }

@@ -11,8 +11,9 @@ from ..errors import ModelError, SelectionError, did_you_mean
 from ..ir import dims, types
 from ..ir.dims import Dim
 from ..ir.types import TensorType
+from ..storage.reading import blaming_bad_text
 from ..storage.weights import Weight
-from .importing import GraphImporter, Scope, finish, require_closed
+from .importing import GraphImporter, Scope, check_expansion, finish, require_closed
 from .program import Program
 
 #: By the name of an input, its shape; or by the name of a dimension, its size.
@@ -24,6 +25,12 @@ _FIRST_OVERRIDABLE_IR_VERSION = 4
 
 def load(program: Program, shapes: Shapes) -> None:
     """Fills a new program from its model."""
+    with blaming_bad_text(program.model._proto):
+        _load(program, shapes)
+        check_expansion(program)
+
+
+def _load(program: Program, shapes: Shapes) -> None:
     proto, graph = program.model._proto, program.graph
     _read_opsets(program)
     program.weights.update(program.model.weights)
@@ -49,6 +56,8 @@ def _read_opsets(program: Program) -> None:
     proto = program.model._proto
     for imports in (proto.opset_import, *(each.opset_import for each in proto.functions)):
         for each in imports:
+            if not 0 < each.version < 2**31:
+                raise ModelError(f"the model gives domain '{each.domain}' version {each.version}")
             program.opsets.setdefault("" if each.domain == "ai.onnx" else each.domain, each.version)
     opset, newest = program.opsets.setdefault("", 18), onnx.defs.onnx_opset_version()
     if opset < OLDEST_OPSET:

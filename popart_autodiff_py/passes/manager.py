@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Callable, Collection, Dict, Iterable, List, Tuple, Union
 
 from ..errors import AutodiffError, PassError, did_you_mean
+from ..storage.reading import blaming_bad_text
 from .printing import as_text
 from .program import Program
 
@@ -109,7 +110,8 @@ class PassManager:
 
 def _run_one(each: Pass, program: Program) -> None:
     try:
-        each.run(program)
+        with blaming_bad_text(program.model._proto):
+            each.run(program)
     except AutodiffError as error:
         error.pass_name = error.pass_name or each.name
         raise

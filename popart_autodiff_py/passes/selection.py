@@ -4,6 +4,7 @@ import fnmatch
 import json
 from typing import Callable, Dict, Iterable, List, Optional, Sequence, Union
 
+from .. import _core
 from ..core import Activity, Graph, Op, Tensor
 from ..errors import ModelError, SelectionError, did_you_mean
 from ..ir.builder import Value
@@ -12,6 +13,8 @@ from .program import Program
 
 Names = Union[None, str, Iterable[str]]
 
+_STRAIGHT_THROUGH = "straight_through=True (--straight-through) passes through QuantizeLinear"
+_QUANTISING_OPS = ("QuantizeLinear", "DequantizeLinear")
 _MASKED = -1e4
 _SCALING_OPS = frozenset({"Mul", "Div", "Pow", "Sub", "Where", "Clip", "Max", "Min", "Pad"})
 
@@ -121,9 +124,10 @@ def default_wrt(
                 left_out[tensor.name] = "no differentiable path to the output"
         if chosen:
             return chosen
+    hint = f"; {_STRAIGHT_THROUGH}" if _core.ops_of_type(program.graph, {"QuantizeLinear"}) else ""
     raise SelectionError(
         "no weight or float input has a differentiable path to the output; name what to "
-        "differentiate with wrt= (--wrt) to learn where its path ends"
+        f"differentiate with wrt= (--wrt) to learn where its path ends{hint}"
     )
 
 
@@ -143,6 +147,10 @@ def _why_not_trainable(program: Program, tensor: Tensor) -> Optional[str]:
         return None
     if "running_" in leaf or (readers and all(_reads_statistic(op, tensor) for op in readers)):
         return "a running statistic"
+    if readers and all(
+        op.op_type in _QUANTISING_OPS and op.inputs[0] is not tensor for op in readers
+    ):
+        return "a quantisation scale"
     if weight.size == 1 and (not weight.shape or all(op.op_type in _SCALING_OPS for op in readers)):
         return "a scalar constant"
     if "mask" in leaf and "token" not in leaf and "embed" not in leaf:
@@ -191,5 +199,7 @@ def _where_path_ends(start: Tensor, of: Sequence[Tensor]) -> str:
                 last = op
     if last is None:
         return "the output does not depend on it at all"
+    if last.op_type == "QuantizeLinear":
+        return f"its path ends at {last}; {_STRAIGHT_THROUGH}"
     stopped = [tensor.name for tensor in last.outputs if tensor and tensor.stops_gradient]
     return f"its path ends at {f'the stop_gradient on {stopped[0]!r}' if stopped else last}"

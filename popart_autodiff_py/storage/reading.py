@@ -1,10 +1,11 @@
 """From a file or bytes to a `ModelProto`, with errors that name the cause."""
 
+import contextlib
 from pathlib import Path
-from typing import Iterable, Optional
+from typing import Iterable, Iterator, List, Optional
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from ..errors import ModelError
 from .weights import weight_of
@@ -37,6 +38,29 @@ def read(path: Path) -> onnx.ModelProto:
         return onnx.load_model_from_string(data, format=text_format)
     except Exception as error:  # Each text format has its own error types.
         raise ModelError(f"'{path}' is not an ONNX model in {text_format}: {error}") from None
+
+
+@contextlib.contextmanager
+def blaming_bad_text(proto: onnx.ModelProto) -> Iterator[None]:
+    """Explains a failure by a name that is not UTF-8, which protobuf hands over as bytes.
+
+    Looking for one costs more than a whole transform, so it is done only after a failure.
+    """
+    try:
+        yield
+    except (AttributeError, TypeError, UnicodeError):
+        pending: List[Message] = [proto]
+        while pending:
+            for field, value in pending.pop().ListFields():
+                if field.type == field.TYPE_MESSAGE:
+                    pending += [value] if isinstance(value, Message) else value
+                elif field.type == field.TYPE_STRING:
+                    for text in [value] if isinstance(value, (str, bytes)) else value:
+                        if isinstance(text, bytes):
+                            raise ModelError(
+                                f"the model is damaged: its {field.name} {text!r} is not UTF-8"
+                            ) from None
+        raise
 
 
 def load_nested_data(nodes: Iterable[onnx.NodeProto], folder: Optional[Path]) -> None:

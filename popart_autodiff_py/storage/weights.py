@@ -10,6 +10,10 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from ..errors import ModelError
 
 _CHUNK_BYTES = 1 << 24
+_MOST_DENSIFIED = 1 << 28
+_DATA_FIELDS = frozenset(
+    f"{kind}_data" for kind in ("raw", "float", "double", "int32", "int64", "uint64", "string")
+)
 _BITS = {
     "BFLOAT16": 16,
     **dict.fromkeys(("INT4", "UINT4", "FLOAT4E2M1"), 4),
@@ -32,6 +36,8 @@ class Weight:
         self.shape: Tuple[int, ...] = tuple(proto.dims)
         if self.dtype not in helper.get_all_tensor_dtypes() or min(self.shape, default=0) < 0:
             raise ModelError(f"initializer '{proto.name}' has no valid type and shape")
+        if proto.data_location == TensorProto.EXTERNAL and not isinstance(self, ExternalWeight):
+            raise ModelError(f"the external data of '{proto.name}' needs the model's path")
 
     @classmethod
     def from_array(cls, array: np.ndarray) -> "Weight":
@@ -39,13 +45,18 @@ class Weight:
 
     @classmethod
     def from_sparse(cls, sparse: SparseTensorProto) -> "Weight":
-        values = numpy_helper.to_array(sparse.values)
-        indices = numpy_helper.to_array(sparse.indices)
-        dense = np.zeros(tuple(sparse.dims), values.dtype)
-        if indices.ndim == 1:
-            dense.reshape(-1)[indices] = values
-        else:
-            dense[tuple(indices.T)] = values
+        what, shape = f"sparse tensor '{sparse.values.name}'", tuple(sparse.dims)
+        if math.prod(shape) > _MOST_DENSIFIED:
+            raise ModelError(f"{what} has over {_MOST_DENSIFIED:,} elements; store it densely")
+        values, indices = Weight(sparse.values).array(), Weight(sparse.indices).array()
+        try:
+            dense = np.zeros(shape, values.dtype)
+            if indices.ndim == 1:
+                dense.reshape(-1)[indices] = values
+            else:
+                dense[tuple(indices.T)] = values
+        except (IndexError, ValueError) as error:
+            raise ModelError(f"the indices of {what} do not fit it: {error}") from None
         return cls.from_array(dense)
 
     @property
@@ -69,13 +80,23 @@ class Weight:
             if self.dtype == TensorProto.BFLOAT16 and proto.raw_data:  # onnx 1.17 leaves it unset.
                 return np.frombuffer(proto.raw_data, array.dtype).reshape(self.shape)
             return array
-        except (ValueError, TypeError) as error:
-            raise ModelError(
-                f"the data of initializer '{proto.name}' does not fit its shape {self.shape}"
-            ) from error
+        except (ValueError, TypeError, OverflowError) as error:
+            raise self._misfit() from error
+
+    def _misfit(self) -> ModelError:
+        name = self._proto.name
+        return ModelError(f"the data of initializer '{name}' does not fit its shape {self.shape}")
 
     def copy_to(self, target: TensorProto, name: str) -> None:
-        target.CopyFrom(self._loaded())
+        proto = self._loaded()
+        fields = [value for field, value in proto.ListFields() if field.name in _DATA_FIELDS]
+        if proto.HasField("raw_data"):
+            fits = len(fields) == 1 and len(fields[0]) == self.nbytes
+        else:
+            fits = len(fields) == (self.size > 0) and self.array().shape == self.shape
+        if not fits:
+            raise self._misfit()
+        target.CopyFrom(proto)
         target.name = name
 
     def write_to(self, file: BinaryIO) -> None:
