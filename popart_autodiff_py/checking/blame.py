@@ -11,7 +11,10 @@ from ..ir.builder import Value
 from ..passes.pipeline import open_program, prepare
 from . import editing
 from .comparison import Comparison, Problem
-from .report import NOT_FINITE, Row
+from .report import NOT_FINITE, UNCLEAR, Row
+
+#: Whether a tensor's gradient fails; None where that is unclear.
+Test = Callable[[str], Optional[bool]]
 
 
 class Blame:
@@ -80,13 +83,24 @@ class Blame:
                 carriers.update(o for o in outputs if not directly or o not in self._floats)
         return [each for each in reached if each in self._floats and each != name]
 
-    def _last_failure(self, name: str, fails: Callable[[str], bool]) -> str:
+    def _next_failure(self, name: str, fails: Test) -> Optional[str]:
+        """Looks past the tensors of which nothing can be said, such as ties before a MaxPool."""
+        queue = self._after(name, directly=True)
+        for each in queue:
+            verdict = fails(each)
+            if verdict:
+                return each
+            if verdict is None:
+                queue += [new for new in self._after(each, directly=True) if new not in queue]
+        return None
+
+    def _last_failure(self, name: str, fails: Test) -> str:
         """Bisects. A good tensor may lie before a bad one, so the neighbours have the last word."""
         cleared: Set[str] = set()
         while True:
             suspects = [each for each in self._after(name) if each not in cleared]
             if not suspects:
-                following = next(filter(fails, self._after(name, directly=True)), None)
+                following = self._next_failure(name, fails)
                 if following is None:
                     return name
                 name, cleared = following, set()
@@ -96,10 +110,15 @@ class Blame:
                 cleared.update(suspects[len(suspects) // 2 :])
 
 
-def _failing(comparison: Comparison, failure: Row) -> Callable[[str], bool]:
+def _failing(comparison: Comparison, failure: Row) -> Test:
     if failure.verdict == NOT_FINITE:
         return lambda name: not np.isfinite(comparison.gradients[name]).all()
-    return lambda name: comparison.settled_row(name).failed
+
+    def fails(name: str) -> Optional[bool]:
+        row = comparison.settled_row(name)
+        return None if row.verdict == UNCLEAR else row.failed
+
+    return fails
 
 
 def _inputs(op: Op) -> List[str]:

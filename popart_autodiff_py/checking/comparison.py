@@ -14,10 +14,12 @@ from ..passes.pipeline import Rules
 from ..storage.weights import Weight
 from ..transforms import vjp
 from . import differences, editing, inputs
+from .differences import SUSPECT
 from .forward import Forward
-from .report import KINK, NOT_FINITE, UNCLEAR, Row
+from .report import KINK, NOT_FINITE, OK, UNCLEAR, WRONG, ZERO, Row
 
 _DIRECTIONS = 3
+_MOST_ASIDES = 3
 #: Relative steps: one that only shakes the rounding errors, and one that leaves a kink behind.
 _SHAKE, _ASIDE = 2.0**-20, 2.0**-4
 #: Larger weights are not held a second time in float64.
@@ -44,13 +46,14 @@ class Problem:
     def _is_weight(self, name: str) -> bool:
         return name in self.model.weights and name not in self.feeds
 
-    def aside(self, wrt: Sequence[str]) -> "Problem":
+    def aside(self, wrt: Sequence[str], number: int) -> "Problem":
         """The same, a little way off. An inner tensor is moved by moving all that is before it."""
         leaves = [*self.feeds, *self.model.weights]
         feeds, weights = dict(self.feeds), dict(self.model.weights)
         for name, value in self.values(wrt if set(wrt) <= set(leaves) else leaves).items():
             if isinstance(value, np.ndarray) and value.dtype.kind == "f":
-                direction = inputs.direction(value, inputs.generator(self.seed, f"aside {name}"))
+                rng = inputs.generator(self.seed, f"aside {number} {name}")
+                direction = inputs.direction(value, rng)
                 moved = inputs.moved(value, direction, _ASIDE * inputs.typical_size(value))
                 if name in feeds:
                     feeds[name] = moved
@@ -79,6 +82,7 @@ class Comparison:
         self._derived = vjp(problem.model, problem.of, wrt, allow_unused=True, rules=problem.rules)
         self.gradients = self._gradients(1)
         self._rows: Dict[str, Row] = {}
+        self._asides: Dict[int, Comparison] = {}
 
     def _cotangent(self, name: str) -> np.ndarray:
         value = self.values[name]
@@ -189,20 +193,25 @@ class Comparison:
         verdict, error, noise = differences.judge(slopes, change, self._noise, problem.tolerance)
         return Row(name, value.shape, verdict, norm, error, noise)
 
-    @functools.cached_property
-    def aside(self) -> "Comparison":
-        return Comparison(self._problem.aside(self._wrt), self._wrt)
+    def _row_aside(self, name: str, number: int) -> Row:
+        if number not in self._asides:
+            self._asides[number] = Comparison(self._problem.aside(self._wrt, number), self._wrt)
+        return self._asides[number].row(name)
 
     def settled_row(self, name: str) -> Row:
-        """A kink could hide a fault, so it is one only if the gradient is right beside it."""
+        """A kink could hide a fault, and kinks nearby look like one: other points decide."""
         row = self.row(name)
-        if row.verdict != KINK:
+        if row.verdict not in (KINK, SUSPECT):
             return row
-        beside = self.aside.row(name)
-        if not self.aside.is_finite or beside.verdict in (KINK, UNCLEAR):
-            return row._replace(verdict=UNCLEAR)
-        verdict = beside.verdict if beside.failed else KINK
-        return beside._replace(verdict=verdict, norm=row.norm)
+        for number in range(_MOST_ASIDES):
+            beside = self._row_aside(name, number)
+            if beside.verdict != SUSPECT:
+                break
+        if beside.verdict in (WRONG, SUSPECT):
+            return beside._replace(verdict=WRONG, norm=row.norm)
+        if row.verdict == KINK and beside.verdict in (OK, ZERO):
+            return beside._replace(verdict=KINK, norm=row.norm)
+        return row._replace(verdict=UNCLEAR)
 
 
 def _width(dtype: np.dtype) -> int:

@@ -6,6 +6,8 @@ import numpy as np
 
 from .report import KINK, OK, UNCLEAR, WRONG, ZERO
 
+SUSPECT = "suspect"
+
 #: Relative to a tensor's typical element.
 _STEPS = tuple(3.0**-power for power in range(2, 15))
 #: The most noise with which an agreement still counts as one.
@@ -35,10 +37,16 @@ def rms(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values))))
 
 
+def _lasting_gap(coarse: _Estimate, fine: _Estimate) -> float:
+    """What would be left of the gap at a step of zero."""
+    ratio = coarse.step / fine.step
+    return rms(ratio * fine.gap - coarse.gap) / (ratio - 1)
+
+
 def judge(
     slopes: Slopes, change: Callable[[float], np.ndarray], noise: float, tolerance: float
 ) -> Tuple[str, float, float]:
-    """The verdict, the error and the noise. A verdict of KINK is still to be confirmed.
+    """The verdict, the error and the noise. KINK and SUSPECT are still to be confirmed.
 
     `change(step)` is how much the objective changes along each direction, give or take `noise`.
     """
@@ -85,10 +93,9 @@ def _verdict(
 ) -> Tuple[str, float, float]:
     miss, size = rms(fine.central - slopes.claimed), max(slopes.size, rms(fine.central))
     doubt += slopes.rounding
-    # What is left of the gap at a step of zero.
-    ratio, gap = coarse.step / fine.step, rms(fine.gap)
-    lasting = rms(ratio * fine.gap - coarse.gap) / (ratio - 1)
+    lasting, gap = _lasting_gap(coarse, fine), rms(fine.gap)
     is_kinked = lasting > max(gap / 2, 4 * _MARGIN * noise / fine.step, tolerance * size)
+    doubt += 0 if is_kinked else lasting / 2
     agrees = miss <= tolerance * size + _MARGIN * doubt
     if agrees and doubt <= max(_CLEAR, tolerance) * size and size > 0:
         verdict = OK
@@ -96,6 +103,9 @@ def _verdict(
         verdict = KINK
     elif agrees and slopes.size <= slopes.rounding:
         return ZERO, np.nan, np.nan
+    elif agrees:
+        verdict = UNCLEAR
     else:
-        verdict = UNCLEAR if agrees else WRONG
+        # Kinks within a step of the point throw the differences off by as much as the gap.
+        verdict = WRONG if miss > _MARGIN * (doubt + gap) else SUSPECT
     return (verdict, miss / size, doubt / size) if size else (verdict, np.nan, np.nan)

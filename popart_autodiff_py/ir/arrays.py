@@ -7,7 +7,7 @@ from typing import Any, Iterable, List, Optional, Sequence, Union
 import numpy as np
 
 from ..errors import UnsupportedError
-from . import control_flow, types
+from . import control_flow, dims, types
 from .builder import Size, Value, constant, emit, ops, tensor_proto
 from .types import FLOAT, HALF_TYPES, INT64
 
@@ -203,7 +203,9 @@ def sum_to_shape(g: Value, like: Value, count: int) -> Value:
     ones = [axis for axis, (size, other) in pairs if size == 1 and other != 1]
     # A symbol that is not known to be the other size may turn out to be 1.
     doubtful = [
-        a for a, (size, other) in pairs if not isinstance(size, int) and other not in (1, size)
+        a
+        for a, (size, other) in pairs
+        if not isinstance(size, int) and dims.may_stretch(size, other)
     ]
     if extra > 0 and ones:
         g = squeeze(reduce_sum(g, [*range(extra), *(extra + a for a in ones)], True), range(extra))

@@ -38,11 +38,12 @@ def gelu(op: OpView) -> Replacement:
     if op.opset >= 20:
         return ops.Gelu(x, approximate="tanh" if is_fast else "none")
     x = arrays.widen(x)
-    if is_fast:
-        gate = ops.Tanh(x * (x * x * 0.044715 + 1) * math.sqrt(2 / math.pi))
-    else:
-        gate = ops.Erf(x / math.sqrt(2))
+    gate = _tanh_for_erf(x) if is_fast else ops.Erf(x / math.sqrt(2))
     return arrays.cast(x * (gate + 1) * 0.5, op.x.dtype)
+
+
+def _tanh_for_erf(x: Value) -> Value:
+    return ops.Tanh(x * (x * x * 0.044715 + 1) * math.sqrt(2 / math.pi))
 
 
 @decomposition("QuickGelu", domain=MICROSOFT)

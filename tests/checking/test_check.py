@@ -171,3 +171,26 @@ def test_the_command(tmp_path):
 
     rules.write_text("def broken(:")
     assert "failed with SyntaxError" in invoke("--rules", rules).output
+
+
+def _convolutional(seed):
+    rng = np.random.default_rng(seed)
+    model = parse(
+        """g (float[n, 1, 12, 12] x) => (float[n, 288] y) {
+            a = Conv<pads=[1, 1, 1, 1]>(x, w, b)  r = Relu(a)
+            p = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(r)  f = Flatten(p)  y = Tanh(f)
+        }""",
+        w=f32(rng.normal(size=(8, 1, 3, 3)) / 3),
+        b=f32(rng.normal(size=8) / 10),
+    )
+    return model, {"x": rng.random((4, 1, 12, 12))}
+
+
+def test_many_kinks_nearby_are_no_fault():
+    for seed in range(10):
+        assert pad.check(*_convolutional(seed), seed=seed).ok
+
+
+def test_the_op_is_found_past_ties():
+    report = pad.check(*_convolutional(0), rules={"Tanh": lambda op, g: g})
+    assert report.culprit.startswith("Tanh")
