@@ -6,12 +6,14 @@ from .errors import PassError
 from .model import Model, ModelSource
 from .passes import PassManager, Program, default_passes, export, prepare
 from .passes.autodiff import Strategy, strategy_named
+from .passes.grow import GROW_GRADIENTS
 from .passes.loading import Shapes
 from .passes.memory import FIT_MEMORY, Budget, BudgetRequest, parse_budget
 from .passes.pipeline import Rules, open_program
 from .passes.selection import Names, as_list
 from .passes.simplify import SIMPLIFY
 from .passes.splitting import SplitModels, Splitter
+from .passes.straight_through import STRAIGHT_THROUGH
 
 _STITCH = "SafeAddFwdOutputs"
 
@@ -26,6 +28,7 @@ def grad(
     stitch: Strategy = _STITCH,
     memory_budget: Optional[Budget] = None,
     stop_gradient: Names = None,
+    straight_through: bool = False,
     rules: Optional[Rules] = None,
     passes: Optional[PassManager] = None,
 ) -> Model:
@@ -42,11 +45,12 @@ def grad(
         memory_budget: bytes, or text such as "512MB". Forward values are recomputed until all
             that is held at once fits, not counting the inputs, the weights and the outputs.
         stop_gradient: names or globs of tensors to treat as constants.
+        straight_through: let gradients through QuantizeLinear and DequantizeLinear pairs.
         rules: rules for this call only, by "Relu" or "my.domain.MyOp".
         passes: the passes to run in place of `default_passes()`.
     """
     request = _request("grad", of, wrt, allow_unused, stitch, stop_gradient, memory_budget)
-    return export(_run(model, request, shapes, rules, passes))
+    return export(_run(model, request, shapes, rules, passes, straight_through))
 
 
 def vjp(
@@ -59,6 +63,7 @@ def vjp(
     stitch: Strategy = _STITCH,
     memory_budget: Optional[Budget] = None,
     stop_gradient: Names = None,
+    straight_through: bool = False,
     rules: Optional[Rules] = None,
     passes: Optional[PassManager] = None,
 ) -> Model:
@@ -67,7 +72,7 @@ def vjp(
     `of` may be any float tensors, and is by default the model's float outputs.
     """
     request = _request("vjp", of, wrt, allow_unused, stitch, stop_gradient, memory_budget)
-    return export(_run(model, request, shapes, rules, passes))
+    return export(_run(model, request, shapes, rules, passes, straight_through))
 
 
 def jvp(
@@ -80,6 +85,7 @@ def jvp(
     stitch: Strategy = _STITCH,
     memory_budget: Optional[Budget] = None,
     stop_gradient: Names = None,
+    straight_through: bool = False,
     rules: Optional[Rules] = None,
     passes: Optional[PassManager] = None,
 ) -> Model:
@@ -88,7 +94,7 @@ def jvp(
     The arguments are those of `vjp`.
     """
     request = _request("jvp", of, wrt, allow_unused, stitch, stop_gradient, memory_budget)
-    return export(_run(model, request, shapes, rules, passes))
+    return export(_run(model, request, shapes, rules, passes, straight_through))
 
 
 def hvp(
@@ -101,6 +107,7 @@ def hvp(
     stitch: Strategy = _STITCH,
     memory_budget: Optional[Budget] = None,
     stop_gradient: Names = None,
+    straight_through: bool = False,
     rules: Optional[Rules] = None,
     passes: Optional[PassManager] = None,
 ) -> Model:
@@ -109,7 +116,7 @@ def hvp(
     The arguments are those of `grad`.
     """
     request = _request("hvp", of, wrt, allow_unused, stitch, stop_gradient, memory_budget)
-    return export(_run(model, request, shapes, rules, passes))
+    return export(_run(model, request, shapes, rules, passes, straight_through))
 
 
 def jacobian(
@@ -122,6 +129,7 @@ def jacobian(
     stitch: Strategy = _STITCH,
     memory_budget: Optional[Budget] = None,
     stop_gradient: Names = None,
+    straight_through: bool = False,
     rules: Optional[Rules] = None,
     passes: Optional[PassManager] = None,
 ) -> Model:
@@ -130,7 +138,7 @@ def jacobian(
     It runs one backward pass for each element of `of`. The arguments are those of `vjp`.
     """
     request = _request("jacobian", of, wrt, allow_unused, stitch, stop_gradient, memory_budget)
-    return export(_run(model, request, shapes, rules, passes))
+    return export(_run(model, request, shapes, rules, passes, straight_through))
 
 
 def split_vjp(
@@ -141,6 +149,7 @@ def split_vjp(
     shapes: Optional[Shapes] = None,
     stitch: Strategy = _STITCH,
     stop_gradient: Names = None,
+    straight_through: bool = False,
     rules: Optional[Rules] = None,
 ) -> SplitModels:
     """`vjp` in two models: a forward one that also returns what is saved, and a backward one."""
@@ -148,7 +157,7 @@ def split_vjp(
     passes.replace(splitter.grow.name, splitter.grow)
     passes.remove(FIT_MEMORY.name)  # No runtime can merge or reorder across two models.
     request = _request("vjp", of, wrt, False, stitch, stop_gradient)
-    return splitter.models(_run(model, request, shapes, rules, passes))
+    return splitter.models(_run(model, request, shapes, rules, passes, straight_through))
 
 
 def expand_gradient_ops(model: ModelSource) -> Model:
@@ -184,10 +193,18 @@ def _run(
     shapes: Optional[Shapes],
     rules: Optional[Rules],
     passes: Optional[PassManager],
+    straight_through: bool,
 ) -> Program:
     program = open_program(model, shapes, rules)
     program.request = request
-    (passes or default_passes()).run(program)
+    given = passes or default_passes()
+    running = PassManager(given.passes, dump_after=given.dump_after, dump_dir=given.dump_dir)
+    if straight_through and STRAIGHT_THROUGH.name not in running.names:
+        running.insert_before(GROW_GRADIENTS.name, STRAIGHT_THROUGH)
+    try:
+        running.run(program)
+    finally:
+        given.timings, given.dumps = running.timings, running.dumps
     if request.memory_budget is not None and "fitted" not in program.facts:
         raise PassError(f"memory_budget needs the pass '{FIT_MEMORY.name}' among the passes")
     return program

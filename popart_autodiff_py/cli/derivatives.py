@@ -33,6 +33,11 @@ def _command(transform: Callable[..., Model], summary: str, example: str) -> cli
     @common.shape_option
     @click.option("--allow-unused", is_flag=True, help="Give zeros where there is no path.")
     @stop_gradient_option
+    @click.option(
+        "--straight-through",
+        is_flag=True,
+        help="Let gradients through QuantizeLinear and DequantizeLinear pairs.",
+    )
     @memory_budget_option
     @click.option(
         "--stitch",

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 import re
 from typing import Dict, List, Set, Tuple
 
@@ -73,8 +72,7 @@ def _runs(step: Step, positions: List[int]) -> List[Tuple[str, List[int]]]:
         modules = {position: "/".join(scope[:depth]) for position, scope in scopes.items()}
         runs = [(name, list(run)) for name, run in itertools.groupby(positions, modules.get)]
         if _FEWEST_MODULES <= len(runs) <= MOST_BLOCKS:
-            shared = os.path.commonprefix([name for name, _ in runs if name]).rpartition("/")[0]  # noqa: RUF071
-            return [((name or "")[len(shared) :].strip("/") or "model", run) for name, run in runs]
+            return [((name or "").strip("/") or "(top level)", run) for name, run in runs]
     length = -(-len(positions) // MOST_BLOCKS)
     chunks = [positions[start : start + length] for start in range(0, len(positions), length)]
     return [(f"up to {labels[chunk[-1]]}", chunk) for chunk in chunks]

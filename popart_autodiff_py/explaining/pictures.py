@@ -37,20 +37,24 @@ def draw_memory(step: Step, held: int, budget: Optional[int], ipu: int, path: Pa
         axes = canvas.axes
         names, series, colours = zip(*(layer for layer in layers if layer[1].any()))
         stacked = [np.append(sizes, sizes[-1]) / unit for sizes in series]
-        steps = np.arange(len(step.ops) + 1)
+        steps = step.progress()
         axes.stackplot(steps, stacked, labels=names, colors=colours, step="post", linewidth=0)
         for size, name, style in ((budget, "Budget for activations", "--"), (ipu, "One IPU", ":")):
             if size is not None and size < 2 * top:
                 label = f"{name}, {format_bytes(size)}"
                 axes.axhline(size / unit, color=_INK, linestyle=style, linewidth=1, label=label)
                 top = max(top, size)
-        turn = next((n for n, phase in enumerate(step.phases) if phase != Phase.Forward), 0)
+        turn = steps[next((n for n, own in enumerate(step.phases) if own != Phase.Forward), 0)]
         axes.axvline(turn, color=_INK, linewidth=0.6)
         canvas.write(turn / 2, 1.06 * top / unit, "forward", ha="center", color=_INK)
         canvas.write((turn + steps[-1]) / 2, 1.06 * top / unit, "backward", ha="center", color=_INK)
-        axes.set(xlim=(0, steps[-1]), ylim=(0, 1.12 * top / unit), xlabel="Ops, in running order")
+        axes.set(
+            xlim=(0, steps[-1]),
+            ylim=(0, 1.12 * top / unit),
+            xlabel="Share of the step, by bytes written",
+        )
         axes.set_ylabel(("Bytes", "kB", "MB", "GB", "TB")[power])
-        axes.locator_params(axis="x", integer=True)
+        axes.xaxis.set_major_formatter("{x:.0%}")
         peak = format_bytes(step.live.max())
         axes.set_title(f"Estimated memory over one step: activations peak at {peak}", loc="left")
         axes.spines[["top", "right"]].set_visible(False)

@@ -52,5 +52,12 @@ class Step:
                 changes[each.last + 1] -= each.bytes
         return np.cumsum(changes[:-1])
 
+    def progress(self) -> np.ndarray:
+        """When each op starts, and the last ends, as a share of all the bytes written."""
+        written = np.ones(len(self.ops) + 1)
+        for each in self.held:
+            written[each.first + 1] += each.bytes
+        return (np.cumsum(written) - 1) / (written.sum() - 1)
+
     def arithmetic_of(self, phase: Phase) -> int:
         return int(sum(work for work, own in zip(self.arithmetic, self.phases) if own == phase))
