@@ -3,6 +3,8 @@
 import math
 from typing import Any, Callable, List, Optional
 
+import numpy as np
+
 from ..ir import arrays, types
 from ..ir.builder import Value, ops
 from ..ir.op_view import OpView, Replacement
@@ -50,7 +52,11 @@ def max_pool(op: OpView, g: Value, _: Optional[Value] = None) -> Gradients:
         indices = ops("MaxPool", op.x, outputs=2, **{**op.attrs, "storage_order": 0})[1]
     else:
         indices = op.output(1)
-    return scatter_to_positions(g, indices, op.x)
+    # Where ONNX Runtime finds no maximum, as in a window of padding, its index is another's.
+    lowest = float(np.finfo(np.float64 if g.dtype == types.DOUBLE else np.float32).min)
+    y = arrays.widen(op.y)
+    is_void = y <= lowest if g.dtype in types.HALF_TYPES else ops.Equal(y, lowest)
+    return scatter_to_positions(ops.Where(is_void, 0, g), indices, op.x)
 
 
 def spread_evenly(g: Value, window: windows.Window, x: Value) -> Value:

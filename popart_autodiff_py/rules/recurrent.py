@@ -173,7 +173,12 @@ def recurrent(op: OpView) -> Replacement:
         raise ModelError("its direction must be 'forward', 'reverse' or 'bidirectional'")
     count = len(directions)
     x = arrays.swap_axes(arrays.widen(op.x), 0, layout)
-    steps, batch, features = x.dims
+    length, batch, features = x.dims
+    # A Scan cannot take no step at all, so it takes one, which is thrown away.
+    may_be_empty = isinstance(length, Value) or not length
+    if may_be_empty:
+        x = arrays.pad_axis(x, 0, 0, ops.Max(ops.Sub([1], [length]), 0))
+    steps = x.dim(0)
     hidden = op.attrs.get("hidden_size") or op.inputs[2].dim(2)
     width = kind.gates * hidden
 
@@ -209,9 +214,13 @@ def recurrent(op: OpView) -> Replacement:
             step, arrays.reshape(projected, [steps, batch, width]), initial, live, backwards
         )
         every = arrays.reshape(every, [steps, batch, hidden])
-        if lengths is not None:  # An empty sequence ends in zeros, not in its initial state.
+        if live is not None:
             every = ops.Where(live, every, 0)
-            last = [ops.Where(lengths > 0, state, 0) for state in last]
+        if may_be_empty:
+            every = arrays.reshape(arrays.slice_axis(every, 0, 0, length), [length, batch, hidden])
+        if lengths is not None or may_be_empty:  # An empty sequence ends in zeros.
+            has_run = (arrays.scalar(length) if lengths is None else lengths) > 0
+            last = [ops.Where(has_run, state, 0) for state in last]
         results.append([arrays.swap_axes(every, 0, layout), *last])
     axes = [1 + layout, layout, layout]
     return [

@@ -131,7 +131,8 @@ def _nearest(op: OpView, axis: _Axis, axes: Sequence[_Axis], dtype: int) -> Taps
     indices = arrays.along(arrays.cast(arrays.arange(axis.source), types.FLOAT), place, len(axes))
     roi = None
     if op.attrs["coordinate_transformation_mode"] == _CROPPING:
-        roi = ops.Gather(op.inputs[1], slots + [len(_listed(op)) + slot for slot in slots])
+        bounds = slots + [len(_listed(op)) + slot for slot in slots]
+        roi = ops.Gather(arrays.widen(op.inputs[1]), bounds)
     taken = ops.Resize(
         ops.Expand(indices, [each.source for each in axes]),
         roi,

@@ -104,6 +104,18 @@ def test_every_subset_of_outputs_with_an_empty_sequence(op_type, attrs):
             assert_agrees_with_the_runtime(layer(op_type, attrs, kept), feeds)
 
 
+@pytest.mark.parametrize("op_type", GATES)
+@pytest.mark.parametrize(("steps", "batch"), [(0, 2), (3, 0)])
+def test_an_empty_input_gives_zeros(op_type, steps, batch):
+    feeds = feeds_for([0] * batch, steps)
+    seeds = {"y0_grad": np.ones((steps, 2, batch, 2)), "y1_grad": np.ones((2, batch, 2))}
+    feeds.update({name: f32(seed) for name, seed in seeds.items()})
+    found = run(pad.vjp(layer(op_type), wrt=["X", "h", "R"]), feeds)
+    assert found["y0"].shape == (steps, 2, batch, 2)
+    assert found["X_grad"].shape == (steps, batch, 3)
+    assert not any(value.any() for value in found.values())
+
+
 def test_padding_that_is_not_finite_reaches_no_gradient():
     model, feeds = pad.vjp(layer("LSTM", kept=[1]), wrt=["X", "W", "R"]), feeds_for([4, 2])
     feeds["y1_grad"] = np.ones((2, 2, 2), np.float32)

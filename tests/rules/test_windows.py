@@ -10,7 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import popart_autodiff_py as pad
-from tests.support.models import assert_close, f32, run
+from tests.support.models import assert_close, f32, op_types, parse, run
 
 #: Set this for a longer search.
 DRAWS = int(os.environ.get("GEOMETRY_DRAWS", "25"))
@@ -211,3 +211,61 @@ def check(op_type, seed):
 @pytest.mark.parametrize("op_type", OPS)
 def test_random_geometry(op_type):
     assert sum(check(op_type, seed) for seed in range(DRAWS)) >= DRAWS // 3
+
+
+def gradient(nodes, x, g, **constants):
+    sizes = ", ".join(map(str, x.shape))
+    model = parse(f"g (float[{sizes}] x) => (float y) {{ {nodes} }}", **constants)
+    model.graph.output[0].ClearField("type")
+    model = pad.vjp(model, wrt="x")
+    return run(model, {"x": x, "y_grad": g})["x_grad"], op_types(model)
+
+
+def test_a_window_of_padding_gives_no_element_a_gradient():
+    nodes = "y = MaxPool <kernel_shape = [2], dilations = [2], pads = [1, 1]> (x)"
+    assert not gradient(nodes, f32([[[1], [2]]]), f32([[[1], [10]]]))[0].any()
+
+
+def test_a_window_with_nothing_finite_leaves_other_windows_alone():
+    x, g = f32([[[2, 1], [-np.inf, -np.inf]]]), f32([[[1], [10]]])
+    assert gradient("y = MaxPool <kernel_shape = [2]> (x)", x, g)[0][0, 0].tolist() == [1, 0]
+
+
+def test_repeating_pixels_is_undone_by_a_sum():
+    g = f32(np.arange(12).reshape(1, 1, 2, 6))
+    x, scales = np.zeros((1, 1, 1, 2), np.float32), f32([1, 1, 2, 3])
+    found, used = gradient("y = Resize (x, , scales)", x, g, scales=scales)
+    assert found.ravel().tolist() == [24, 42]
+    assert not {"MatMul", "ScatterElements"} & set(used)
+
+
+@pytest.mark.parametrize("length", [5000, "n"])
+def test_a_long_signal_is_resized_without_a_matrix(length):
+    model = parse(
+        f"""g (float[2, 1, {length}] x) => (float[2, 1, m] y) {{
+            y = Resize <mode = "linear"> (x, , scales)
+        }}""",
+        scales=f32([1, 1, 1.5]),
+    )
+    draw, derived = Draw(0), pad.vjp(model, wrt="x")
+    x, g = draw.floats(-1, 1, 2, 1, 5000), draw.floats(-1, 1, 2, 1, 7500)
+    found = run(derived, {"x": x, "y_grad": g})
+    assert_close(np.sum(found["x_grad"] * x, -1), np.sum(found["y"] * g, -1))
+    assert "MatMul" not in op_types(derived)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_a_grid_on_whole_pixels_has_pytorchs_slopes(mode, padding):
+    torch = pytest.importorskip("torch")
+    draw, ticks = Draw(0), [-1, -0.5, 0, 1]
+    x, g = draw.tensor(1, 2, 5, 5), draw.tensor(1, 2, 4, 4)
+    grid = torch.tensor(f32(np.stack(np.meshgrid(ticks, ticks), -1)[None]), requires_grad=True)
+    torch.nn.functional.grid_sample(torch.tensor(x), grid, mode, padding, True).backward(
+        torch.tensor(g)
+    )
+    model = parse(f"""g (float[1, 2, 5, 5] x, float[1, 4, 4, 2] grid) => (float[1, 2, 4, 4] y) {{
+        y = GridSample <mode = "{mode}", padding_mode = "{padding}", align_corners = 1> (x, grid)
+    }}""")
+    found = run(pad.vjp(model), {"x": x, "grid": grid.detach().numpy(), "y_grad": g})
+    assert_close(found["grid_grad"], grid.grad.numpy())

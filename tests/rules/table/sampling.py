@@ -182,7 +182,10 @@ CASES = [
     deform_conv(x(2, 1, 2, 3), x(2, 1, 1, 2), x(2, 4, 2, 1), strides=[1, 2]),
     deform_conv(
         *(x(1, 4, 2), x(2, 2, 2), x(1, 4, 2), x(2), x(1, 4, 2)),
-        group=2, offset_group=2, pads=[2, 0], dilations=[2],
+        group=2,
+        offset_group=2,
+        pads=[2, 0],
+        dilations=[2],
     ),
     roi_align(x(2, 2, 3, 3), x(2, 4, low=-1, high=4), [1, 0], output_width=2, sampling_ratio=2),
     roi_align(x(1, 1, 4, 4), [[0.2, 0.1, 3.3, 1.8], [1, 1, 0.5, 2], [0.3, 1, 1, 3.4]], [0, 0, 0]),
