@@ -12,7 +12,7 @@ import pytest
 
 import popart_autodiff_py as pad
 from popart_autodiff_py import _sdk
-from popart_autodiff_py.backends import devices
+from popart_autodiff_py.backends import devices, transform
 from popart_autodiff_py.backends.popart_backend import serialised
 
 _QUICK_TILES = 16
@@ -59,13 +59,31 @@ def device(request, popart, poplar, monkeypatch):
 
 
 @pytest.fixture
+def library(popart):
+    if not transform.LIBRARY.is_file():
+        missing("needs the Poplar SDK: this package was built without it")
+
+
+@pytest.fixture
+def make(popart):
+    """Makes a `popart.InferenceSession` of serialised bytes, as a user would."""
+
+    def make(model, anchors, options, ipus=1):
+        info = devices.offline_device("ipu2", ipus).info
+        return popart.InferenceSession(
+            model, popart.DataFlow(1, list(anchors)), info, userOptions=options
+        )
+
+    return make
+
+
+@pytest.fixture
 def construct(popart):
     """Makes a `popart.InferenceSession` of a lowered model, and compiles nothing."""
 
-    def construct(lowered, anchors=None, variables=False, replicas=1, options=None):
-        model = pad.Model(lowered)
-        options = options or popart.SessionOptions()
-        options.constantWeights = options.constantWeights and not variables
+    def construct(lowered, anchors=None, variables=False, replicas=1):
+        model, options = pad.Model(lowered), popart.SessionOptions()
+        options.constantWeights = not variables
         options.enableReplicatedGraphs, options.replicatedGraphCount = replicas > 1, replicas
         ipus = devices.ipus_needed(model)
         if ipus > 1:

@@ -19,6 +19,16 @@ def test_popart_imports_the_gradient(name, construct):
         assert tuple(session.getInfo(anchor).shape()) == model.weights[weight].shape
 
 
+def test_a_session_gets_as_far_as_poplar(popart, monkeypatch, tmp_path):
+    def stop(session):
+        raise RuntimeError(f"reached with {session.getInfo('w3_grad').shape()}")
+
+    monkeypatch.setattr(popart.InferenceSession, "prepareDevice", stop)
+    model, feeds = digits_cnn()
+    with pytest.raises(pad.AutodiffError, match=r"reached with \[10, 64\]"):
+        pad.Session(pad.grad(model), "ipu-model", cache=tmp_path).run(feeds)
+
+
 def test_weights_can_come_from_a_file(construct, monkeypatch):
     monkeypatch.setattr(popart_backend, "_MOST_INLINE_BYTES", 0)
     model, feeds = digits_cnn()

@@ -12,17 +12,19 @@ pytestmark = pytest.mark.parametrize("row", runnable_cases(), ids=str)
 
 
 def gradient_of(row):
-    """The model, and the same lowered."""
     model = pad.vjp(row.model(), row.of, row.wrt, allow_unused=True)
     try:
-        return model, pad.lower_for_popart(model)
+        pad.lower_for_popart(model)
     except UnsupportedError as error:
         pytest.skip(f"not lowered: {error}")
+    return model
 
 
-def test_popart_imports_the_gradient(row, construct):
-    model, lowered = gradient_of(row)
-    anchors = construct(lowered).initAnchorArrays()
+def test_the_transform_grows_the_gradient(row, popart, library, make):
+    model, options = gradient_of(row), popart.SessionOptions()
+    grown = pad.register_transform(model, options)
+    session = make(grown.model, [*row.expected, *grown.gradients.values()], options)
+    anchors = session.initAnchorArrays()
     expected = {name: value.shape for name, value in row.expected.items()}
     expected.update({model.gradients[name]: row.values[name].shape for name in row.wrt})
     assert {name: value.shape for name, value in anchors.items()} == expected
@@ -30,7 +32,7 @@ def test_popart_imports_the_gradient(row, construct):
 
 
 def test_the_device_agrees_with_onnx_runtime(row, device):
-    model, _ = gradient_of(row)
+    model = gradient_of(row)
     rng, feeds = row.rng("cotangents"), row.feeds()
     for name in row.of:
         feeds[model.seeds[name]] = rng.normal(size=row.expected[name].shape).astype(np.float32)

@@ -14,39 +14,34 @@ import pytest
 from onnx import helper
 
 import popart_autodiff_py as pad
-from ipu_tests.conftest import missing
 from ipu_tests.models import digits_cnn, load, shapes_of
 from popart_autodiff_py.backends import devices, transform
 from tests.support.models import assert_close, f32, parse
 
+pytestmark = pytest.mark.usefixtures("library")
+
 SMALL = """g (float[3,2] x) => (float loss) {
     h = Gemm(x, w, b)  y = Tanh(h)  loss = ReduceSum <keepdims = 0> (y) }"""
+
+BRANCHES = """g (bool c, float[2] x) => (float loss) {
+    h = Tanh(x)
+    y = If(c) <then_branch = a () => (float[2] p) { p = Mul(h, x) },
+               else_branch = b () => (float[2] q) { q = Sin(h) }>
+    loss = ReduceSum <keepdims = 0> (y) }"""
+LOOP = """g (float[2] x) => (float loss) {
+    h = Tanh(x)
+    y = Loop(n, go, x) <body = b (int64 i, bool more, float[2] v) => (bool again, float[2] u) {
+        again = Identity(more)  u = Mul(v, h) }>
+    loss = ReduceSum <keepdims = 0> (y) }"""
 
 
 def small():
     return parse(SMALL, w=f32([[1], [2]]), b=f32([0]))
 
 
-@pytest.fixture(autouse=True)
-def library(popart):
-    if not transform.LIBRARY.is_file():
-        missing("needs the Poplar SDK: this package was built without it")
-
-
 @pytest.fixture
 def options(popart):
     return popart.SessionOptions()
-
-
-@pytest.fixture
-def make(popart):
-    def make(model, anchors, options, ipus=1):
-        info = devices.offline_device("ipu2", ipus).info
-        return popart.InferenceSession(
-            model, popart.DataFlow(1, list(anchors)), info, userOptions=options
-        )
-
-    return make
 
 
 def op_counts(popart, session):
@@ -84,6 +79,12 @@ def test_a_vjp_and_its_cotangent(options, make):
     session = make(grown.model, ["x_grad"], options)
     assert session.getInfo("x_grad").shape() == [3, 2]
     assert session.getInfo("y_grad").shape() == [3, 1]
+
+
+@pytest.mark.parametrize("body", [BRANCHES, LOOP], ids=["If", "Loop"])
+def test_subgraphs_that_capture_forward_tensors(options, make, body):
+    grown = pad.register_transform(parse(body, n=np.int64(3), go=True), options, wrt="x")
+    assert make(grown.model, ["x_grad"], options).getInfo("x_grad").shape() == [2]
 
 
 def test_registrations_do_not_disturb_each_other(popart, options, make):
