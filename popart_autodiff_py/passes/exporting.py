@@ -1,5 +1,6 @@
 """From a `Program` back to standard ONNX."""
 
+import functools
 import json
 from typing import Any, Dict, List, Mapping, Optional, Set, Tuple
 
@@ -43,6 +44,7 @@ class _Exporter:
         self._inner_names: Set[str] = set()
         self._last_suffix: Dict[str, int] = {}
         self._subgraph_count = 0
+        self._type_proto = functools.lru_cache(maxsize=None)(_outer_type)
 
     def model(self) -> Model:
         program, proto, main = self._program, self._proto, self._main
@@ -87,12 +89,7 @@ class _Exporter:
             if types.from_proto(declared.type).dtype and not knows_better:
                 return
         target.name = tensor.name
-        # Inputs name every symbol, so that those that are equal stay so when read back.
-        target.type.CopyFrom(
-            types.to_proto(
-                type, lambda dim: dim.name or (dim.text if tensor.is_graph_input else None)
-            )
-        )
+        target.type.CopyFrom(self._type_proto(type, tensor.is_graph_input))
 
     def _custom_types(self, graph: Graph, names: Mapping[Tensor, str]) -> List[onnx.ValueInfoProto]:
         """ONNX cannot infer these."""
@@ -166,6 +163,11 @@ class _Exporter:
         function.value_info.extend(self._custom_types(graph, {}))
         self._proto.functions.append(function)
         return name
+
+
+def _outer_type(type: types.TensorType, is_input: bool) -> onnx.TypeProto:
+    """Inputs name every symbol, so that those that are equal stay so when read back."""
+    return types.to_proto(type, lambda dim: dim.name or (dim.text if is_input else None))
 
 
 def _inner_value_info(tensor: Tensor, name: str, named: bool = False) -> onnx.ValueInfoProto:

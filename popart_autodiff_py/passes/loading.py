@@ -38,8 +38,10 @@ def _load(program: Program, shapes: Shapes) -> None:
 
     for name, type in _input_types(program, shapes or {}).items():
         graph.add_input(name, program.inference.complete(type))
+    shared: Dict[TensorType, TensorType] = {}  # The core knows equal types only as one object.
     for name, weight in program.weights.items():
         type = _weight_type(weight)
+        type = shared.setdefault(type, type)
         # An initializer whose value we rely on must not be replaced by a feed.
         is_listed = graph.find(name) is not None
         if is_listed and type.content is None and proto.ir_version >= _FIRST_OVERRIDABLE_IR_VERSION:

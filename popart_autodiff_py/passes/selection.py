@@ -151,6 +151,8 @@ def _why_not_trainable(program: Program, tensor: Tensor) -> Optional[str]:
         op.op_type in _QUANTISING_OPS and op.inputs[0] is not tensor for op in readers
     ):
         return "a quantisation scale"
+    if readers and all(op.op_type == "Resize" and op.inputs[0] is not tensor for op in readers):
+        return "a setting of Resize"
     if weight.size == 1 and (not weight.shape or all(op.op_type in _SCALING_OPS for op in readers)):
         return "a scalar constant"
     if "mask" in leaf and "token" not in leaf and "embed" not in leaf:

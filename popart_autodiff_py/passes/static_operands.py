@@ -8,7 +8,7 @@ from .program import Program
 _SETTINGS = {
     "Dropout": (1,),
     "OneHot": (1,),
-    "Resize": (1, 2),
+    "Resize": (2,),
     "Upsample": (1,),
 }
 

@@ -1,5 +1,6 @@
 """An initializer, whose data stays where it lies until someone asks for it."""
 
+import functools
 import math
 from pathlib import Path
 from typing import BinaryIO, Optional, Tuple
@@ -11,9 +12,7 @@ from ..errors import ModelError
 
 _CHUNK_BYTES = 1 << 24
 _MOST_DENSIFIED = 1 << 28
-_DATA_FIELDS = frozenset(
-    f"{kind}_data" for kind in ("raw", "float", "double", "int32", "int64", "uint64", "string")
-)
+_DTYPES = frozenset(helper.get_all_tensor_dtypes())
 _BITS = {
     "BFLOAT16": 16,
     **dict.fromkeys(("INT4", "UINT4", "FLOAT4E2M1"), 4),
@@ -22,6 +21,7 @@ _BITS = {
 }
 
 
+@functools.lru_cache(maxsize=None)
 def bits_of(dtype: int) -> int:
     name = TensorProto.DataType.Name(dtype)
     return _BITS.get(name) or 8 * helper.tensor_dtype_to_np_dtype(dtype).itemsize
@@ -33,8 +33,8 @@ class Weight:
     def __init__(self, proto: TensorProto) -> None:
         self._proto = proto
         self.dtype: int = proto.data_type
-        self.shape: Tuple[int, ...] = tuple(proto.dims)
-        if self.dtype not in helper.get_all_tensor_dtypes() or min(self.shape, default=0) < 0:
+        self.shape: Tuple[int, ...] = tuple(proto.dims[:])
+        if self.dtype not in _DTYPES or min(self.shape, default=0) < 0:
             raise ModelError(f"initializer '{proto.name}' has no valid type and shape")
         if proto.data_location == TensorProto.EXTERNAL and not isinstance(self, ExternalWeight):
             raise ModelError(f"the external data of '{proto.name}' needs the model's path")
@@ -89,13 +89,8 @@ class Weight:
 
     def copy_to(self, target: TensorProto, name: str) -> None:
         proto = self._loaded()
-        fields = [value for field, value in proto.ListFields() if field.name in _DATA_FIELDS]
-        if proto.HasField("raw_data"):
-            fits = len(fields) == 1 and len(fields[0]) == self.nbytes
-        else:
-            fits = len(fields) == (self.size > 0) and self.array().shape == self.shape
-        if not fits:
-            raise self._misfit()
+        if len(proto.raw_data) != self.nbytes:
+            self.array()  # Typed fields hold the data, or else this says that nothing does.
         target.CopyFrom(proto)
         target.name = name
 
