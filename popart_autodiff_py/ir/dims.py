@@ -5,7 +5,8 @@ two that compare equal are equal at run time. Two that do not may or may not be.
 """
 
 import hashlib
-from typing import Dict, FrozenSet, Iterable, Optional, Tuple, Union
+import math
+from typing import Dict, FrozenSet, Iterable, Optional, Sequence, Set, Tuple, Union
 
 Dim = Union[int, "Symbol"]
 _Terms = Dict[Tuple["_Atom", ...], int]
@@ -170,6 +171,39 @@ def minimum(a: Dim, b: Dim) -> Optional[Dim]:
         return None
     return _applied(
         "min", tuple(sorted({*_arguments_of("min", a), *_arguments_of("min", b)}, key=str))
+    )
+
+
+def unless_zero(size: Dim, otherwise: Dim, shape: Sequence[Dim]) -> Dim:
+    """`size`, or `otherwise` where it is 0, as Reshape reads a size for a tensor of `shape`.
+
+    Neither that tensor nor a named dimension is taken to be empty: if one were, a model that
+    computes a size from it would not mean "copy the input's" by that.
+    """
+    factors = {a for dim in shape if len(_terms(dim)) == 1 for atoms in _terms(dim) for a in atoms}
+    if size == otherwise or size in shape or (_least(size, factors) or 0) > 0:
+        return size
+    return otherwise if size == 0 else _applied("unless_zero", (size, otherwise))
+
+
+def _least(dim: Dim, positive: Set[_Atom]) -> Optional[int]:
+    """A lower bound, given that named dimensions and the `positive` atoms are 1 or more."""
+
+    def of_atom(atom: _Atom) -> int:
+        bounds = [max(_least(each, positive) or 0, 0) for each in atom.arguments]
+        if not bounds:
+            return int(bool(atom.function))
+        if atom.function == "div":
+            divisor = atom.arguments[1]
+            return bounds[0] // divisor if isinstance(divisor, int) else 0
+        return min(bounds)
+
+    terms = _terms(dim)
+    if any(atoms and factor < 0 for atoms, factor in terms.items()):
+        return None
+    return sum(
+        factor * math.prod(max(of_atom(atom), atom in positive) for atom in atoms)
+        for atoms, factor in terms.items()
     )
 
 

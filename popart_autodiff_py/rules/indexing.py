@@ -16,7 +16,9 @@ def gather(op: OpView, g: Value) -> Gradients:
     x, indices = op.inputs
     axis = op.attrs["axis"] % x.rank
     size = x.dim(axis)
-    if indices.rank == 0:
+    if indices.rank == 0 and indices.constant is None:
+        g, indices = ops.Unsqueeze(g, [axis]), ops.Unsqueeze(indices, [0])
+    elif indices.rank == 0:
         index = ops.Unsqueeze(arrays.cast(indices, types.INT64), [0])
         before = ops.Where(index < 0, index + size, index)
         return arrays.pad_axis(ops.Unsqueeze(g, [axis]), axis, before, size - 1 - before)

@@ -1,14 +1,14 @@
 """Reductions, over axes that are constants or arrive at run time."""
 
 import functools
-from typing import Callable, List, Optional
+from typing import Callable, Dict, List, Optional
 
 from ..ir import arrays
 from ..ir.builder import Value, ops
-from ..ir.op_view import OpView
+from ..ir.op_view import OpView, Replacement
 from .applying import Gradients
 from .arithmetic import is_extremum
-from .registry import rule
+from .registry import decomposition, rule
 
 
 class _Reduction:
@@ -49,6 +49,21 @@ class _Reduction:
         if self.axes is None:
             return arrays.cast(ops.Size(x) // ops.Max(ops.Size(self._op.y), 1), dtype)
         return arrays.scalar(arrays.product(x.dim(axis) for axis in self.axes), dtype)
+
+
+_OF_ONE_ELEMENT: Dict[str, Callable[[Value], Value]] = {
+    "ReduceSumSquare": lambda x: x * x,
+    "ReduceL1": ops.Abs,
+    "ReduceL2": ops.Abs,
+    "ReduceLogSum": ops.Log,
+}
+
+
+@decomposition(*_OF_ONE_ELEMENT)
+def over_no_axes(op: OpView) -> Replacement:
+    """Older releases of ONNX Runtime return the input, which the rules would not match."""
+    is_elementwise = op.attrs["noop_with_empty_axes"] and _Reduction(op).axes == []
+    return _OF_ONE_ELEMENT[op.op_type](op.x) if is_elementwise else None
 
 
 @rule("ReduceSum")

@@ -21,7 +21,7 @@ NOT_SMOOTH = "left out: not smooth at its inputs"
 
 _DIRECTIONS = 2
 #: Float inputs that configure an op. ONNX marks them as not differentiable.
-_SETTINGS = {"Dropout": (1,), "Resize": (1, 2), "Upsample": (1,)}
+_SETTINGS = {"Dropout": (1,), "Resize": (2,), "Upsample": (1,)}
 
 
 class Verdict(NamedTuple):

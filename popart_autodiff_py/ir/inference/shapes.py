@@ -79,6 +79,8 @@ def _reshape(op: Signature) -> Shape:
             target[axis] = given[axis] if given else None
         elif size is not None and not dims.is_non_negative(size) and size not in (given or ()):
             target[axis] = None
+        elif isinstance(size, Symbol) and not op.attrs.get("allowzero") and axis < len(given or ()):
+            target[axis] = dims.unless_zero(size, op.shape(0)[axis], op.shape(0))
     if target.count(None) == 1 and given is not None:
         left, known = list(given), []
         for size in target:
@@ -127,7 +129,11 @@ def _concat(op: Signature) -> Shape:
 
 
 def joined(shapes: Sequence[Shape], axis: int) -> Shape:
-    shape = [min(sizes, key=lambda size: isinstance(size, Symbol)) for sizes in zip(*shapes)]
+    def doubt(size: Dim) -> int:
+        """ONNX Runtime lets an empty part have any shape."""
+        return (1 if size.name else 2) if isinstance(size, Symbol) else 0 if size else 3
+
+    shape = [min(sizes, key=doubt) for sizes in zip(*shapes)]
     shape[axis] = sum(each[axis] for each in shapes)
     return tuple(shape)
 
@@ -173,10 +179,16 @@ def _slice_length(size: Dim, start: Any, end: Any, step: Any) -> Optional[Dim]:
     return (last - first + step - 1) // step if is_ordered else None
 
 
+def _runs_back_from_nowhere(op: Signature) -> bool:
+    """Backwards up to the largest index is nothing in ONNX, and everything in ONNX Runtime."""
+    pairs = zip(op.items(2), op.items(4)) if op.has(4) else ()
+    return any(end in (_ENDLESS, 2**63 - 1) and step < 0 for end, step in pairs)
+
+
 @infers("Slice")
 def _slice(op: Signature) -> TensorType:
     shape, inferred = list(op.shape(0)), op.outputs[0]
-    if inferred.is_static:
+    if inferred.is_static and not _runs_back_from_nowhere(op):
         return inferred
     try:
         starts, ends = op.items(1), op.items(2)
@@ -283,6 +295,12 @@ def _stft(op: Signature) -> TensorType:
 def _mel_weight_matrix(op: Signature) -> Shape:
     length = _item(op, 1)
     return None if length is None else length // 2 + 1, _item(op, 0)
+
+
+@infers("GatherND")
+def _gather_nd(op: Signature) -> Shape:
+    *leading, depth = op.shape(1)
+    return (*leading, *op.shape(0)[op.attrs["batch_dims"] + depth :])
 
 
 @infers("Compress")

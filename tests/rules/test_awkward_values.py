@@ -1,0 +1,84 @@
+"""Zeros, ties, singular matrices and repeated indices, which the table's random inputs avoid."""
+
+import numpy as np
+import pytest
+
+import popart_autodiff_py as pad
+from tests.rules.table import NEWEST_OPSET
+from tests.support import differences
+from tests.support.derivatives import assert_derivatives, normal
+from tests.support.models import assert_close, f32, parse, run
+
+_KEEPING = ["SafeAddFwdOutputs"]
+
+
+def _gradients(model, cotangent, **feeds):
+    derived = pad.vjp(model, wrt=list(feeds))
+    found = run(derived, {**feeds, "y_grad": f32(cotangent)})
+    return [found[derived.gradients[name]] for name in feeds]
+
+
+@pytest.mark.skipif(NEWEST_OPSET < 26, reason="needs opset 26")
+@pytest.mark.parametrize("attrs", ["exclusive = 0", "exclusive = 1, reverse = 1"])
+def test_cumulative_product_with_zeros(attrs):
+    model = parse(f"g (double[n] x) => (double[n] y) {{ y = CumProd<{attrs}>(x, a) }}", 26, a=0)
+    inputs = [[2, 0, 3, 4, 1], [0, 2, 0, 3], [0, 0, 0]]
+    assert_derivatives(model, *({"x": np.array(x, float)} for x in inputs), strategies=_KEEPING)
+
+
+def test_scattered_product_with_zeros():
+    text = """g (double[3] x, double[6] u) => (double[3] y) {
+        y = ScatterElements<reduction = "mul">(x, i, u) }"""
+    feeds = {"x": np.array([2.0, 3, 0]), "u": np.array([0.0, 4, 0, 0, 5, 6])}
+    assert_derivatives(parse(text, i=[0, 0, 1, 1, 1, 2]), feeds, strategies=_KEEPING)
+
+
+def test_scattered_maximum_shares_ties():
+    text = """g (float[2] x, float[3] u) => (float[2] y) {
+        y = ScatterND<reduction = "max">(x, i, u) }"""
+    by_x, by_u = _gradients(parse(text, i=[[0], [0], [1]]), [3, 1], x=f32([1, 0]), u=f32([1, 1, 2]))
+    assert (by_x.tolist(), by_u.tolist()) == ([1, 0], [1, 1, 1])
+
+
+def test_unique_shares_among_equal_elements():
+    model = parse("g (float[4] x) => (float[?] y) { y = Unique(x) }")
+    assert _gradients(model, [1, 6], x=f32([5, 2, 5, 5]))[0].tolist() == [2, 1, 2, 2]
+
+
+@pytest.mark.parametrize("size", ["3", "n"])
+@pytest.mark.parametrize("rank", [2, 1, 0])
+def test_determinant_of_a_singular_matrix(size, rank):
+    model = parse(f"g (float[{size}, {size}] x) => (float y) {{ y = Det(x) }}")
+    drawn = normal(rank, left=(3, rank), right=(rank, 3), x=(3, 3))
+    feeds, tangents = {"x": f32(drawn["left"] @ drawn["right"])}, {"x": f32(drawn["x"])}
+
+    def function(feeds):
+        return {"y": np.asarray(np.linalg.det(feeds["x"]))}
+
+    found = run(pad.hvp(model), {**feeds, "x_tangent": tangents["x"]})
+    assert_close(found["x_grad"], differences.vjp(function, feeds, {"y": 1}, ["x"])["x"])
+    assert_close(found["x_hvp"], differences.hvp(function, feeds, {"y": 1}, tangents)["x"])
+
+
+def test_a_loss_after_a_squeeze_that_may_remove_the_batch():
+    model = parse("""g (double[n, 1] x, double[n] t) => (double y) {
+        s = Squeeze(x)  d = Sub(s, t)  e = Mul(d, d)  y = ReduceMean<keepdims = 0>(e) }""")
+    derived = pad.grad(model, wrt="x")
+    for size in (1, 3):
+        feeds = normal(size, x=(size, 1), t=size)
+        expected = 2 * (feeds["x"] - feeds["t"][:, None]) / size
+        assert_close(run(derived, feeds)["x_grad"], expected)
+
+
+@pytest.mark.parametrize(("op_type", "shape"), [("Gather", (8192,)), ("GatherND", (8192, 1))])
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_an_embedding_adds_every_repeat_on_several_threads(op_type, shape, dtype):
+    model = parse(f"""g ({dtype}[3, 16] e, int64{list(shape)} i) => ({dtype}[8192, 16] y) {{
+        y = {op_type}(e, i) }}""")
+    session = pad.Session(pad.vjp(model), "cpu", threads=4)
+    indices = np.ones(shape, np.int64)
+    indices[::4] = -1
+    feeds = {"e": np.zeros((3, 16)), "i": indices, "y_grad": np.ones((8192, 16))}
+    for _ in range(20):
+        found = session.run(feeds, "e_grad")["e_grad"]
+        assert (found == [[0], [6144], [2048]]).all()
