@@ -5,6 +5,7 @@ from typing import Optional
 import onnx
 
 GRAPHCORE = "ai.graphcore"
+DETACH = (GRAPHCORE, "Detach")
 
 _RANDOM = frozenset(
     {

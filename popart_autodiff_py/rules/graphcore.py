@@ -199,9 +199,9 @@ def dynamic_update(op: OpView) -> Replacement:
 @_defines("ScatterReduce")
 def scatter_reduce(op: OpView) -> Replacement:
     source, indices, initial = arrays.widen(op.x), op.inputs[1], op.input(2)
-    if op.attrs.get("group_size", 1) != 1 or not op.attrs.get("enable_index_broadcast", 1):
-        if indices.shape != source.shape:
-            return None
+    is_plain = op.attrs.get("group_size", 1) == 1 and op.attrs.get("enable_index_broadcast", 1)
+    if not is_plain and indices.shape != source.shape:
+        return None
     axis, reduction = op.attrs.get("axis", -1) % source.rank, op.attrs.get("reduction", "sum")
     indices = arrays.cast(indices, types.INT64)
     if indices.rank == 1:
@@ -251,12 +251,13 @@ def batch_normalization(op: OpView) -> Replacement:
     variance = arrays.reduce_mean(centred * centred, axes)
     inverse = 1 / ops.Sqrt(variance + epsilon)
     count = arrays.scalar(arrays.product(x.dim(axis) for axis in axes), x.dtype)
+    unbiased = variance * (count / (count - 1))
     results = (
         centred * arrays.along(gain * inverse, 1, x.rank) + arrays.along(bias, 1, x.rank),
         old_mean * momentum + mean * (1 - momentum),
-        old_variance * momentum + variance * (count / (count - 1) * (1 - momentum)),
+        old_variance * momentum + unbiased * (1 - momentum),
         mean,
-        inverse,
+        unbiased,
     )
     likes = (op.x, *op.inputs[3:], *op.inputs[3:])
     return [arrays.cast(each, like.dtype) for each, like in zip(results, likes)]

@@ -1,7 +1,18 @@
 """Lowering for PopART, the validator of its rules, and the way back to standard ONNX."""
 
 # Importing these registers their rewrites.
-from . import elementwise, indexing, layers, layout, reductions, resize, windows  # noqa: F401
+from . import (  # noqa: F401
+    einsum,
+    elementwise,
+    fourier,
+    indexing,
+    layers,
+    layout,
+    quantisation,
+    reductions,
+    resize,
+    windows,
+)
 from .limits import why_gradient_cannot_lower
 from .pipeline import lower_for_popart
 from .portable import portable

@@ -12,7 +12,7 @@ from ...ir.builder import Value, building, constant, emit, ops
 from ...ir.op_view import OpView, Replacement
 from ...ir.types import TensorType
 from ..program import Program
-from . import sequences
+from . import popart_ops, sequences
 from .constants import is_empty, is_known, known, required
 
 #: A loop whose shapes change is unrolled, up to so many iterations.
@@ -37,6 +37,10 @@ class CallLowering:
         """Replaces the op, or leaves it calling graphs that are lowered."""
         callees = op.op.callees
         if any(each.graph in self._lowered for each in callees):
+            return None
+        is_popart_op = op.op.domain == traits.GRAPHCORE and op.op_type in popart_ops.GRAPHCORE_OPS
+        if is_popart_op and not callees[0].attribute:  # Its function is there for other runtimes.
+            op.op.callees = []
             return None
         if callees[0].direct:
             return self._call(op)
@@ -124,7 +128,8 @@ class CallLowering:
 
 def _is_worth_moving(value: Value) -> bool:
     """A weight stays outside."""
-    return value.tensor.producer is not None or value.type.is_constant or is_empty(value.type)
+    is_made = value.tensor.producer is not None
+    return is_made or value.type.is_constant or is_empty(value.type)
 
 
 def _is_regular(body: Graph) -> bool:

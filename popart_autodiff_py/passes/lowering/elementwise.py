@@ -28,7 +28,7 @@ def _cast_like(op: OpView) -> Replacement:
 def _cast(op: OpView) -> Replacement:
     if op.attrs["to"] == op.x.dtype:
         return op.x
-    # A device's cast may round a fraction to zero first.
+    # Nothing promises that the device's cast makes a fraction true.
     return ~ops.Equal(op.x, 0) if op.attrs["to"] == types.BOOL else None
 
 
@@ -111,12 +111,7 @@ def _pow(op: OpView) -> Replacement:
 @lowers("Mod")
 def _mod(op: OpView) -> Replacement:
     x, divisor = op.inputs
-    if op.attrs["fmod"] and is_float(x):
-        return graphcore_like(op.y, "Fmod", x, divisor)
-    if is_float(x):
-        rest = graphcore_like(op.y, "Fmod", x, divisor)
-    else:
-        rest = x - (x / divisor) * divisor
+    rest = graphcore_like(op.y, "Fmod", x, divisor) if is_float(x) else x - x / divisor * divisor
     if op.attrs["fmod"] or types.numpy_dtype(x.dtype).kind == "u":
         return rest
     has_wrong_sign = ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
@@ -151,3 +146,8 @@ def _bit_shift(op: OpView) -> Replacement:
     factor = ops.Gather(powers, ops.Min(steps, bits - 1))
     shifted = emit("Mul" if op.attrs["direction"] == "LEFT" else "Div", (x, factor))[0]
     return shifted * arrays.cast(steps < bits, x.dtype)
+
+
+@lowers("ai.onnx.ml.Binarizer")
+def _binarise(op: OpView) -> Replacement:
+    return arrays.cast(op.x > op.attrs["threshold"], op.x.dtype)

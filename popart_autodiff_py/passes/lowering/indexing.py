@@ -165,3 +165,9 @@ def _max_unpool(op: OpView) -> Replacement:
     shape = op.y.shape if op.input(2) is None else required(op.inputs[2], "shape").tolist()
     zeros = arrays.full([math.prod(shape)], 0, op.x.dtype)
     return arrays.reshape(ops.ScatterElements(zeros, _flat(op.inputs[1]), _flat(op.x)), shape)
+
+
+@lowers("ai.onnx.ml.ArrayFeatureExtractor")
+def _extract_features(op: OpView) -> Replacement:
+    picked = ops.Gather(op.x, _flat(op.inputs[1]), axis=-1)
+    return picked if picked.rank > 1 else ops.Unsqueeze(picked, [0])

@@ -41,6 +41,12 @@ def _constant_of_shape(op: OpView) -> Replacement:
     return ops.Expand(ops.Reshape(ops.Constant(value=fill), []), shape)
 
 
+@lowers("Range")
+def _range(op: OpView) -> Replacement:
+    start, limit, step = (required(each, "bounds and step").item() for each in op.inputs)
+    return constant(np.arange(start, limit, step), op.x.dtype)
+
+
 @lowers("EyeLike")
 def _eye_like(op: OpView) -> Replacement:
     return constant(np.eye(*op.x.shape, k=op.attrs["k"]), op.y.dtype)

@@ -28,6 +28,8 @@ class Legaliser:
         self._problems: Dict[Op, Tuple[str, str]] = {}
         self._sources: Dict[Op, str] = {}
         self._calls = calls.CallLowering(program, self.lower_graph)
+        find = program.graph.find
+        self._seeded = {find(seed): find(name) for name, seed in program.model.seeds.items()}
 
     def lower_graph(self, graph: Graph) -> None:
         _core.remove_dead(graph)
@@ -71,6 +73,10 @@ class Legaliser:
     def _retype(self, op: Op) -> None:
         """Folding may have settled shapes and values that inference had to leave open."""
         outputs = op.outputs
+        for seed in op.inputs:
+            like = self._seeded.get(seed)
+            if seed and like and not like.erased and _is_static(like) and not _is_static(seed):
+                seed.type = Value(like).type.without_content()
         if op.callees or not traits.is_standard(op.domain, op.op_type):
             return
         given = tuple(None if t is None else Value(t).type for t in op.inputs)

@@ -2,7 +2,16 @@
 
 from typing import Dict, Optional
 
-_REASONS: Dict[str, str] = {}
+from .reductions import LARGEST_DETERMINANT
+
+_DATA_DEPENDENT = "the length of its output depends on the values of its input"
+_REASONS: Dict[str, str] = {
+    "Det": f"PopART has no determinant, and the rewrite takes at most {LARGEST_DETERMINANT} rows",
+    "MaxRoiPool": "PopART lacks it, and the size of its bins depends on the regions' values",
+    "Range": _DATA_DEPENDENT,
+    "RoiAlign": "with sampling_ratio 0, the number of samples depends on the regions' values",
+    "Unique": _DATA_DEPENDENT,
+}
 
 
 def why_gradient_cannot_lower(domain: str, op_type: str) -> Optional[str]:

@@ -98,6 +98,7 @@ def _cast_after(tensor: Tensor, like: Optional[Op]) -> None:
     narrow = graph.add_tensor(graph.unique_name(f"{name}_int32"))
     narrow.type = type._replace(dtype=types.INT32)
     graph.replace_uses(tensor, narrow)
+    graph.outputs = [narrow if each is tensor else each for each in graph.outputs]
     if like is not None:
         graph.rename(tensor, graph.unique_name(f"{name}_int64"))
         graph.rename(narrow, name)

@@ -61,6 +61,9 @@ def _windows(node: Node) -> Iterator[str]:
         if node.attrs.get(name):
             yield f"{name} must be 0"
     if node.op_type == "ConvTranspose":
+        kernel = (node.input(1).shape or ())[2:]
+        if any(pad >= size for pad, size in zip(node.attrs.get("pads", ()), kernel * 2)):
+            yield "a pad as long as the kernel can give the wrong shape"
         has_shape = "output_shape" in node.attrs
         if has_shape and node.rank(0) != 4:
             yield "output_shape is read rightly only for two spatial axes"

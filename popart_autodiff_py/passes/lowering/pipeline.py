@@ -1,6 +1,5 @@
 """The passes that turn a model into one that PopART imports and can lower."""
 
-import json
 from typing import Dict, List, Optional, Set
 
 from ... import _core
@@ -8,14 +7,14 @@ from ...core import AliasModel, Tensor
 from ...errors import PassError, UnsupportedError
 from ...ir import types
 from ...ir.builder import Value
-from ...model import DERIVATIVES_KEY, Model, ModelSource
+from ...model import Model, ModelSource
 from ...storage.weights import Weight
 from ..exporting import export
 from ..loading import Shapes
 from ..manager import Pass, PassManager
 from ..pipeline import NORMALISING, open_program
 from ..program import Program
-from . import narrowing, popart_ops, spelling, tidying
+from . import narrowing, placement, popart_ops, spelling, tidying
 from .constants import Constants, knowing
 from .legalise import Legaliser
 from .naming import name_subgraphs
@@ -30,25 +29,19 @@ def written_inputs(program: Program) -> Set[Tensor]:
 def reopen(model: ModelSource, shapes: Optional[Shapes] = None) -> Program:
     """A program that will be exported with the derivatives that the model has already."""
     program = open_program(model, shapes)
-    if program.model.gradients is not None:  # Reading them refuses damaged metadata.
-        program.derivatives = json.loads(program.model.metadata.get(DERIVATIVES_KEY, "{}"))
+    kinds = ("gradients", "seeds", "tangents", "jacobians", "left_out")
+    recorded = {kind: getattr(program.model, kind) for kind in kinds}
+    program.derivatives = {kind: names for kind, names in recorded.items() if names}
     for tensor in written_inputs(program):  # A counter is no constant.
         tensor.type = Value(tensor).type.without_content()
     return program
 
 
-def _fed(program: Program) -> List[Tensor]:
-    return [tensor for tensor in program.graph.inputs if tensor.name not in program.weights]
-
-
 def _require_static_inputs(program: Program) -> None:
-    values = [Value(tensor) for tensor in _fed(program)]
-    # A seed's sizes may have no names to fix them by, and are those of its tensor.
-    for name, seed in program.model.seeds.items():
-        source, tensor = program.graph.find(name), program.graph.find(seed)
-        if source is not None and tensor is not None and not Value(tensor).type.is_static:
-            values = [value for value in values if value.tensor is not tensor]
-    loose = [value for value in values if not value.type.is_static and not value.type.containers]
+    """A seed need not be: it takes the shape of its tensor."""
+    exempt = {*program.weights, *program.model.seeds.values()}
+    fed = [Value(tensor) for tensor in program.graph.inputs if tensor.name not in exempt]
+    loose = [value for value in fed if not value.type.is_static and not value.type.containers]
     if loose:
         raise UnsupportedError(
             f"PopART needs static shapes, and these inputs have none: {', '.join(map(str, loose))}"
@@ -56,25 +49,13 @@ def _require_static_inputs(program: Program) -> None:
         )
 
 
-def _shape_seeds(program: Program) -> None:
-    """Gives each seed that is still open the shape of its tensor."""
-    for name, seed in program.model.seeds.items():
-        source, tensor = program.graph.find(name), program.graph.find(seed)
-        if source is None or tensor is None or Value(tensor).type.is_static:
-            continue
-        if Value(source).type.is_static:
-            tensor.type = Value(tensor).type._replace(shape=Value(source).shape)
-
-
 def _end_problems(program: Program) -> List[str]:
     graph, problems = program.graph, []
     kept = [t for t in graph.inputs if t.consumers or t.name not in program.weights]
     for tensor in dict.fromkeys((*kept, *graph.outputs)):
-        part, type = popart_ops.reserved_part(tensor.name), Value(tensor).type
+        part = popart_ops.reserved_part(tensor.name)
         if part:
             problems.append(f"PopART reserves '{part}' in the name '{tensor.name}'; rename it")
-        if tensor.is_graph_input and not type.is_static and not type.containers:
-            problems.append(f"input {Value(tensor)} is not static; fix it with shapes= (--shape)")
     return problems + [reason for reason in map(narrowing.why_no_type, kept) if reason]
 
 
@@ -97,14 +78,15 @@ def _tidy(program: Program) -> None:
         tidying.skip_identities(graph, written)
         _core.merge_repeated(graph)
         tidying.compute_outputs(graph, program.inference)
-        tidying.spread_placement(graph)
-        tidying.update_last(graph)
+        placement.spread_placement(graph)
+        placement.order_stages(graph)
+        placement.update_last(graph)
+        tidying.name_ops(graph)
     program.declared.clear()  # Types and shapes have changed.
     program.opsets[""] = spelling.OPSET
 
 
 LOWERING = (
-    Pass("shape_seeds", _shape_seeds, requires=("typed",)),
     Pass("legalise", _legalise, requires=("opset_18", "typed"), ensures=("legal",)),
     Pass("spell_opset_11", _spell, requires=("legal",), ensures=("spelled",), breaks=("opset_18",)),
     Pass("narrow_types", narrowing.narrow, requires=("spelled",), ensures=("narrow",)),

@@ -1,5 +1,6 @@
 """Reductions, scans along an axis, and matrix products."""
 
+import itertools
 from typing import List
 
 import numpy as np
@@ -15,6 +16,7 @@ from .table import KEPT, adjusts, lowers
 REDUCTIONS = tuple(sorted(name for name in KEPT if name.startswith("Reduce")))
 #: PopART's CumSum multiplies by a square matrix of the axis's length.
 _LONGEST_NATIVE_SUM = 256
+LARGEST_DETERMINANT = 4
 
 
 @adjusts(*REDUCTIONS)
@@ -114,3 +116,22 @@ def _mat_mul(op: OpView) -> Replacement:
     if not is_float(op.x):
         raise UnsupportedError("PopART multiplies only matrices of floats; cast the operands")
     return None
+
+
+@lowers("Det")
+def _det(op: OpView) -> Replacement:
+    """The sum over all permutations, which only small matrices can afford."""
+    *batch, size, _ = op.x.shape
+    if size > LARGEST_DETERMINANT:
+        most = LARGEST_DETERMINANT
+        raise UnsupportedError(
+            f"PopART has no determinant, and its rewrite ends at {most} x {most}"
+        )
+    if not size:
+        return arrays.full(batch, 1, op.x.dtype)
+    orders = np.array(list(itertools.permutations(range(size))))
+    signs = np.linalg.det(np.eye(size)[orders]).round()
+    flat = arrays.reshape(arrays.widen(op.x), [*batch, size * size])
+    factors = ops.Gather(flat, orders + np.arange(size) * size, axis=-1)
+    terms = ops.ReduceProd(factors, [-1], keepdims=0) * signs
+    return arrays.cast(arrays.reduce_sum(terms, [-1]), op.x.dtype)

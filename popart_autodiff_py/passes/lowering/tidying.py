@@ -1,19 +1,14 @@
-"""The last touches: no needless op, a producer for each output, and a place for each op."""
+"""The last touches: no needless op, a producer for each output, and a name for each op."""
 
-from typing import Collection, Dict, Iterable, Optional
+from typing import Collection
 
 import numpy as np
-from onnx import AttributeProto, helper
 
 from ... import _core
-from ...core import Graph, Op, Tensor
-from ...ir import attributes, traits
+from ...core import Graph, Tensor
 from ...ir.builder import Value, building, constant
 from ...ir.inference import Inference
 from .constants import is_empty
-
-_PLACEMENT = ("__ipu_number", "__pipeline_stage", "__execution_phase")
-_LAST_PRIORITY = -1e30
 
 
 def skip_identities(graph: Graph, written: Collection[Tensor]) -> None:
@@ -22,11 +17,8 @@ def skip_identities(graph: Graph, written: Collection[Tensor]) -> None:
         (source,), (result,) = op.inputs, op.outputs
         if op.domain or source is None or result is None or source in written:
             continue
-        if Value(source).type.dtype != Value(result).type.dtype or op.annotations != (
-            source.producer.annotations if source.producer else b""
-        ):
-            continue
-        if not result.is_graph_output and result.name.startswith("pad_"):
+        is_copy = Value(source).type.dtype == Value(result).type.dtype
+        if is_copy and not result.is_graph_output and result.name.startswith("pad_"):
             graph.replace_uses(result, source)
 
 
@@ -49,37 +41,8 @@ def compute_outputs(graph: Graph, inference: Inference) -> None:
         graph.add_op(op_type, [t.name for t in inputs], [tensor.name]).annotations = annotations
 
 
-def _annotations(op: Optional[Op]) -> Dict[str, AttributeProto]:
-    return {} if op is None else {each.name: each for each in attributes.parse(op.annotations)}
-
-
-def _inherit(op: Op, neighbours: Iterable[Optional[Op]]) -> None:
-    own = _annotations(op)
-    if any(name in own for name in _PLACEMENT):
-        return
-    for neighbour in neighbours:
-        found = [each for name, each in _annotations(neighbour).items() if name in _PLACEMENT]
-        if found:
-            op.annotations = attributes.serialise([*own.values(), *found])
-            return
-
-
-def spread_placement(graph: Graph) -> None:
-    """Where some ops are placed PopART wants all to be, so the rest go beside a neighbour."""
-    order = graph.schedule()
-    if not any(op.annotations for op in order):
-        return
-    for op in order:
-        _inherit(op, (tensor.producer for tensor in op.inputs if tensor is not None))
-    for op in reversed(order):
-        _inherit(op, (each for tensor in op.outputs if tensor for each in tensor.consumers))
-
-
-def update_last(graph: Graph) -> None:
-    """An inference session does not keep a variable's readers before the op that overwrites it."""
-    for op in graph.schedule():
-        if traits.modified_input(op.domain, op.op_type) is not None and "VarUpdate" in op.op_type:
-            priority = helper.make_attribute("__schedule_priority", _LAST_PRIORITY)
-            op.annotations = attributes.serialise(
-                {priority.name: priority, **_annotations(op)}.values()
-            )
+def name_ops(graph: Graph) -> None:
+    """PopART's reports show the names, and ONNX Runtime's fusions of unnamed Slices clash."""
+    for op in graph.ops():
+        if not op.name and op.op_type != "Constant":
+            op.name = f"{op.op_type}:{op.label}"

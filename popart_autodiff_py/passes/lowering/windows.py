@@ -9,6 +9,7 @@ from ...errors import UnsupportedError
 from ...ir import arrays
 from ...ir.builder import Value, constant, ops
 from ...ir.op_view import OpView, Replacement
+from .constants import required
 from .layout import crop
 from .reductions import chosen_position
 from .table import adjusts, lowers
@@ -97,8 +98,15 @@ def _conv_transpose(op: OpView) -> Replacement:
         axes[index] = axis._replace(kernel=w.shape[2 + index], dilation=1)
     short = [max(-axis.overhang, 0) for axis in axes]
     inner = [size if size < axis.stride else 0 for size, axis in zip(short, axes)]
-    y = ops.ConvTranspose(x, w, group=op.attrs["group"], output_padding=inner, **_attrs(axes))
-    y = arrays.pad(y, [0] * len(axes), [size - done for size, done in zip(short, inner)])
+    # PopART gets the shape wrong if a pad is as long as the kernel, so the excess is cropped.
+    attrs, rank = _attrs(axes), len(axes)
+    pads = [min(size, axis.kernel - 1) for size, axis in zip(attrs["pads"], axes * 2)]
+    excess = [size - done for size, done in zip(attrs["pads"], pads)]
+    attrs.update(pads=pads, group=op.attrs["group"], output_padding=inner)
+    y = ops.ConvTranspose(x, w, **attrs)
+    ends = [size - cut for size, cut in zip(y.shape, [0, 0, *excess[rank:]])]
+    y = crop(y, [0, 0, *excess[:rank]], ends)
+    y = arrays.pad(y, [0] * rank, [size - done for size, done in zip(short, inner)])
     return _with_bias(y, op.input(2))
 
 
@@ -174,3 +182,26 @@ def _lp_pool(op: OpView) -> Replacement:
 def _global_lp_pool(op: OpView) -> Replacement:
     p = op.attrs["p"]
     return arrays.reduce_sum(ops.Abs(op.x) ** p, range(2, op.x.rank), keepdims=True) ** (1 / p)
+
+
+@lowers("Col2Im")
+def _col2im(op: OpView) -> Replacement:
+    """A transposed convolution, whose kernel sends each row to its place in the block."""
+    image, block = (required(each, "shapes").tolist() for each in op.inputs[1:])
+    rank, area = len(image), math.prod(block)
+    strides, dilations = (op.attrs.get(name) or [1] * rank for name in ("strides", "dilations"))
+    pads = op.attrs.get("pads") or [0] * 2 * rank
+    slacks = [
+        image[k] + pads[k] + pads[rank + k] - (block[k] - 1) * dilations[k] - 1 for k in range(rank)
+    ]
+    counts = [slack // stride + 1 for slack, stride in zip(slacks, strides)]
+    batch, channels = op.x.shape[0], op.x.shape[1] // area
+    planes = ops.ConvTranspose(
+        arrays.reshape(op.x, [batch * channels, area, *counts]),
+        constant(np.eye(area).reshape(area, 1, *block), op.x.dtype),
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        output_padding=[slack % stride for slack, stride in zip(slacks, strides)],
+    )
+    return arrays.reshape(planes, [batch, channels, *image])

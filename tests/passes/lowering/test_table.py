@@ -1,0 +1,47 @@
+"""Every static row of the rule table lowers to an equal gradient, or is listed with a reason."""
+
+import numpy as np
+import pytest
+
+import popart_autodiff_py as pad
+from popart_autodiff_py.errors import UnsupportedError
+from popart_autodiff_py.passes.lowering import limits, why_gradient_cannot_lower
+from tests.passes.lowering.examples import RUNTIME, assert_lowers
+from tests.rules.table import runnable_cases
+from tests.rules.table.case import case, x
+from tests.rules.test_table import cotangents, seeded
+
+#: The table's determinants are small enough to lower.
+ROWS = [*runnable_cases(), case("Det", x(5, 5), reference=np.linalg.det)]
+
+
+def gradient_of(row):
+    return pad.vjp(row.model("static"), row.of, row.wrt)
+
+
+def is_refused(row):
+    """Stated apart from the lowering, so that a row cannot drop out unnoticed."""
+    if row.op_type == "Det":
+        return row.values["x0"].shape[-1] > 4
+    if row.op_type == "RoiAlign":
+        return not row.attrs.get("sampling_ratio")
+    return why_gradient_cannot_lower(row.domain, row.op_type) is not None
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if not is_refused(row)], ids=str)
+def test_lowers(row):
+    if RUNTIME < (1, 21) and row.attrs.get("ceil_mode") and row.attrs.get("count_include_pad"):
+        pytest.skip("this ONNX Runtime counts what an overhanging window has past the padding")
+    model = gradient_of(row)
+    assert_lowers(model, {**row.feeds(), **seeded(model, cotangents(row))})
+
+
+@pytest.mark.parametrize("row", list(filter(is_refused, ROWS)), ids=str)
+def test_is_refused_and_listed(row):
+    assert why_gradient_cannot_lower(row.domain, row.op_type)
+    with pytest.raises(UnsupportedError, match="cannot be lowered for PopART"):
+        pad.lower_for_popart(gradient_of(row))
+
+
+def test_each_listed_op_has_a_refused_row():
+    assert set(limits._REASONS) == {row.op_type for row in ROWS if is_refused(row)}
