@@ -67,10 +67,12 @@ class PopartBackend:
             begin(1)
             if export_to is not None:
                 self._session.compileAndExport(str(export_to.absolute()))
+                self._check_shapes(anchors)
                 return
             if executable is not None:
                 self._session.loadExecutable(str(executable))
             self._session.prepareDevice()
+            self._check_shapes(anchors)  # On a hit in the cache, none is known any sooner.
             begin(2)
             self._anchors: Dict[str, np.ndarray] = self._session.initAnchorArrays()
             known = self._session.getAllTensorIds()
@@ -106,6 +108,18 @@ class PopartBackend:
             return popart.InferenceSession(
                 serialised(self._model, Path(folder)), flow, self._device.info, userOptions=options
             )
+
+    def _check_shapes(self, anchors: Sequence[str]) -> None:
+        """PopART works shapes out afresh, and for some ops it goes wrong without a word."""
+        for each in self._model._proto.graph.output:
+            declared = types.from_proto(each.type)
+            if each.name in anchors and declared.is_static:
+                found = tuple(self._session.getInfo(each.name).shape())
+                if found != declared.shape:
+                    raise SessionError(
+                        f"PopART gives '{each.name}' the shape {list(found)}, but it is "
+                        f"{declared}; please report this, and use the device 'cpu' meanwhile"
+                    )
 
     def run(self, feeds: Mapping[str, Any]) -> Dict[str, np.ndarray]:
         """New arrays, in the lowered model's types. Feeds that it does not read are ignored."""

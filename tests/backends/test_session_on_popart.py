@@ -2,7 +2,9 @@
 
 import gc
 import os
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from onnx import helper
 import popart_autodiff_py as pad
 from popart_autodiff_py.backends import popart_backend, progress
 from tests.backends.models import W, X, forward, gradient, w_grad
+from tests.backends.popart_double import api
 from tests.support.models import assert_close, parse
 
 
@@ -141,6 +144,13 @@ def test_a_model_that_cannot_be_lowered_releases_the_device(machine, size):
     assert not machine.attached and not machine.calls and caught.tb
 
 
+def test_a_shape_that_popart_gets_wrong_is_an_error(machine, monkeypatch):
+    monkeypatch.setattr(api._TensorInfoCore, "shape", lambda self: [0])
+    with pytest.raises(pad.AutodiffError, match=r"gives 'loss' the shape \[0\]"):
+        pad.Session(gradient())
+    assert not machine.attached
+
+
 def test_a_failed_session_says_so(machine):
     session = pad.Session(gradient())
     machine.failure = "run"
@@ -153,6 +163,21 @@ def test_a_forgotten_session_releases_the_device(machine):
     pad.Session(gradient())
     gc.collect()
     assert machine.devices and not machine.attached
+
+
+def test_the_device_is_released_at_exit():
+    script = """
+import pytest
+from tests.backends import popart_double
+from popart_autodiff_py.backends.devices import open_device
+popart_double.install(pytest.MonkeyPatch())
+popart_double.api.DeviceInfo.detach = lambda self: print("detached")
+held = open_device("ipu")
+raise RuntimeError
+"""
+    root = Path(__file__).resolve().parents[2]
+    result = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True)
+    assert (result.returncode, result.stdout.strip()) == (1, b"detached")
 
 
 def test_out_of_memory_names_the_largest_tensors(machine):

@@ -172,6 +172,8 @@ class InferenceSession:
         # Until the upload, the device's memory holds nothing of use.
         self._variables = self._on_each({k: np.full_like(v, 77) for k, v in self._host.items()})
         self._program = self._loaded = None
+        cached = self._cache_file()
+        self._is_cached = bool(cached and cached.exists())
         machine.sessions.append(self)
 
     def _on_each(self, values):
@@ -186,7 +188,7 @@ class InferenceSession:
 
     def prepareDevice(self, loadEngine=True):
         cached = self._cache_file()
-        if cached and cached.exists():
+        if self._is_cached:
             self.loadExecutable(str(cached))
         if not self._loaded:
             machine.calls.append("compile")
@@ -218,10 +220,16 @@ class InferenceSession:
                 self._host[each.name] = numpy_helper.to_array(each)
 
     def getAllTensorIds(self):
+        self._require_executable()
         return set(self._infos)
 
     def getInfo(self, arg0, /):
+        self._require_executable()
         return self._infos[arg0]
+
+    def _require_executable(self):
+        if self._is_cached and not self._loaded:
+            raise popart_exception("a cached executable is loaded by prepareDevice")
 
     def initAnchorArrays(self):
         leading = [self._replicas] * (self._replicas > 1)
