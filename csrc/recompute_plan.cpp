@@ -7,8 +7,8 @@
 namespace pad {
 namespace {
 
-/// Room for the few scalars that a gate computes.
-constexpr double kGateScalarBytes = 64;
+/// Room for the few scalars that a gate computes from each buffer that it waits for.
+constexpr double kGateScalarBytes = 16;
 
 }  // namespace
 
@@ -27,7 +27,8 @@ PlanCost PlanSimulator::cost_of(const RecomputePlan& plan) {
   }
   std::vector<double> live = laid_out_.live_bytes();
   for (const Gate& gate : find_gates(laid_out_, true)) {
-    live[gate.step] += laid_out_.buffers[gate.buffer].size + kGateScalarBytes;
+    live[gate.step] +=
+        laid_out_.buffers[gate.buffer].size + kGateScalarBytes * double(gate.after.size() + 1);
   }
   return {live.empty() ? 0 : *std::max_element(live.begin(), live.end()), extra_arithmetic_};
 }

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "../ir.hpp"
+#include "checked_caster.hpp"
 
 namespace pad::bindings {
 

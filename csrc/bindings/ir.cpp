@@ -1,6 +1,13 @@
 #include "bindings.hpp"
 
 namespace pad::bindings {
+
+/// A `Callee` as Python holds it: with a handle that keeps its graph alive.
+struct HeldCallee : Callee {
+  explicit HeldCallee(const Callee& callee) : Callee(callee), handle(callee.graph) {}
+  Handle<Graph> handle;
+};
+
 namespace {
 
 using namespace pybind11::literals;
@@ -52,11 +59,6 @@ Tensors emit(Graph& graph, const std::string& op_type, Tensors inputs,
   return outputs;
 }
 
-/// A `Callee` as Python holds it: with a handle that keeps its graph alive.
-struct HeldCallee : Callee {
-  explicit HeldCallee(const Callee& callee) : Callee(callee), handle(callee.graph) {}
-  Handle<Graph> handle;
-};
 using HeldCallees = std::vector<HeldCallee>;
 
 /// A property that raises on an erased node.
@@ -73,6 +75,11 @@ void def_getter(Class& cls, const char* name, Getter getter) {
   using T = typename Class::type;
   cls.def_property_readonly(
       name, [getter](T& node) { return std::invoke(getter, live(node)); }, kHandle);
+}
+
+template <typename Result, typename... Arguments>
+auto on_live_op(Result (Op::*method)(Arguments...) const) {
+  return [method](Op& op, Arguments... arguments) { return (live(op).*method)(arguments...); };
 }
 
 template <typename Class>
@@ -139,11 +146,13 @@ void define_op(py::class_<Op, Handle<Op>>& cls) {
           "set_output",
           [](Op& op, std::size_t slot, Tensor& t) { op.graph().set_op_output(op, slot, t); },
           "slot"_a, "tensor"_a)
-      .def("is_differentiable_input", &Op::is_differentiable_input, "slot"_a)
-      .def("subgraph_in_to_op_in", &Op::subgraph_in_to_op_in, "subgraph"_a, "index"_a)
-      .def("op_in_to_subgraph_in", &Op::op_in_to_subgraph_in, "subgraph"_a, "index"_a)
-      .def("subgraph_out_to_op_out", &Op::subgraph_out_to_op_out, "subgraph"_a, "index"_a)
-      .def("op_out_to_subgraph_out", &Op::op_out_to_subgraph_out, "subgraph"_a, "index"_a);
+      .def("is_differentiable_input", on_live_op(&Op::is_differentiable_input), "slot"_a)
+      .def("subgraph_in_to_op_in", on_live_op(&Op::subgraph_in_to_op_in), "subgraph"_a, "index"_a)
+      .def("op_in_to_subgraph_in", on_live_op(&Op::op_in_to_subgraph_in), "subgraph"_a, "index"_a)
+      .def("subgraph_out_to_op_out", on_live_op(&Op::subgraph_out_to_op_out), "subgraph"_a,
+           "index"_a)
+      .def("op_out_to_subgraph_out", on_live_op(&Op::op_out_to_subgraph_out), "subgraph"_a,
+           "index"_a);
 }
 
 void define_graph(py::class_<Graph, Handle<Graph>>& cls) {

@@ -10,8 +10,8 @@ SUSPECT = "suspect"
 
 #: Relative to a tensor's typical element.
 _STEPS = tuple(3.0**-power for power in range(2, 15))
-#: The most noise with which an agreement still counts as one.
-_CLEAR = 0.02
+#: The most error and noise with which an agreement still counts as one.
+_CLEAR = 0.01
 #: How many times its noise an error must be, to be a fault.
 _MARGIN = 3
 
@@ -97,7 +97,7 @@ def _verdict(
     is_kinked = lasting > max(gap / 2, 4 * _MARGIN * noise / fine.step, tolerance * size)
     doubt += 0 if is_kinked else lasting / 2
     agrees = miss <= tolerance * size + _MARGIN * doubt
-    if agrees and doubt <= max(_CLEAR, tolerance) * size and size > 0:
+    if agrees and max(miss, doubt) <= max(_CLEAR, tolerance) * size and size > 0:
         verdict = OK
     elif is_kinked:
         verdict = KINK

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from pathlib import Path
-from typing import Any, Dict, Optional, Sequence
+from typing import Any, Dict, List, Optional, Sequence
 
 import click
 
@@ -15,6 +15,7 @@ from ..training.fitting import SCHEDULES
 from ..training.optimizers import OPTIMIZERS, Optimizer
 from ..training.reporting import described, require_writable
 from . import common
+from .derivatives import memory_budget_option
 
 _FILE = click.Path(path_type=Path)
 _INTERRUPTED = 130
@@ -72,6 +73,7 @@ Example:
 @click.option("--replicas", default=1, help="How many IPUs share each batch.")
 @click.option("--threads", type=int, help="How many ONNX Runtime uses.")
 @common.shape_option
+@memory_budget_option
 @common.json_option
 def train(model: Path, data: Sequence[Path], output: Path, as_json: bool, **options: Any) -> None:
     """Train a forward-only MODEL on the arrays of .npz files."""
@@ -128,7 +130,7 @@ def _print_choice(trainer: Trainer) -> None:
     weights = trainer.weights
     size = sum(array.size for array in weights.values())
     click.echo(f"Training {len(weights)} weights of {size:,} elements on {trainer.device}")
-    by_reason: Dict[str, list] = {}
+    by_reason: Dict[str, List[str]] = {}
     for name, reason in trainer.left_out.items():
         by_reason.setdefault(reason, []).append(name)
     for reason, names in by_reason.items():

@@ -216,7 +216,10 @@ def sum_to_shape(g: Value, like: Value, count: int) -> Value:
     if doubtful:
         is_one = ops.Equal(ops.Gather(ops.Shape(like), doubtful), 1)
         shape = (*like.shape[:count], *g.shape[count:])
-        g = reduce_sum(g, ops.Compress(doubtful, is_one, axis=0), keepdims=True)
+        # Given no axis and an empty tensor, ONNX Runtime 1.19 sums over every axis.
+        chosen = ops.Concat(np.array([True]), is_one, axis=0)
+        axes = ops.Compress([0, *(a + 1 for a in doubtful)], chosen, axis=0)
+        g = squeeze(reduce_sum(unsqueeze(g, [0]), axes, keepdims=True), [0])
         g = g.assume(g.type._replace(shape=shape))
     return g
 

@@ -39,8 +39,8 @@ def div(op: OpView, g: Value) -> Gradients:
 
 @rule("Mod", broadcasts=True)
 def mod(op: OpView, g: Value) -> Gradients:
-    a, b = op.inputs
-    return g, lambda: g * ops.Round((op.y - a) / b)
+    y, a, b = map(arrays.widen, (op.y, *op.inputs))
+    return g, lambda: g * arrays.cast(ops.Round((y - a) / b), g.dtype)
 
 
 @rule("Pow", broadcasts=True)

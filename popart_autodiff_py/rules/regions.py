@@ -57,15 +57,16 @@ def roi_align(op: OpView) -> Replacement:
     x, rois = map(arrays.widen, op.inputs[:2])
     regions = rois.dim(0)
     left, top, right, bottom = _columns(rois * op.attrs["spatial_scale"], 4, regions)
-    taps, taken, counts = zip(_samples(op, 0, top, bottom), _samples(op, 1, left, right))
-    terms = weighted_pixels(x, arrays.reshape(op.inputs[2], [regions, 1, 1, 1, 1]), taps)
+    rows, has_row, row_count = _samples(op, 0, top, bottom)
+    columns, has_column, column_count = _samples(op, 1, left, right)
+    terms = weighted_pixels(x, arrays.reshape(op.inputs[2], [regions, 1, 1, 1, 1]), [rows, columns])
     if op.attrs["mode"] == "avg":
-        count = counts[0] * counts[1]
+        count = row_count * column_count
         y = arrays.reduce_sum(terms, [3, 4, 5]) / (ops.Squeeze(count, [4]) if count.rank else count)
     else:  # The largest of the weighted terms, not of their sums, as ONNX Runtime has it.
         # The first sample always is taken, or else all are zero.
         first = ops.Slice(terms, [0, 0], [1, 1], [3, 4])
-        terms = ops.Where(ops.Unsqueeze(taken[0] & taken[1], [5, 6]), terms, first)
+        terms = ops.Where(ops.Unsqueeze(has_row & has_column, [5, 6]), terms, first)
         y = ops.ReduceMax(terms, [3, 4, 5], keepdims=0)
     return arrays.cast(arrays.move_axis(y, -1, 1), op.x.dtype)
 

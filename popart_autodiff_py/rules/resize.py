@@ -38,6 +38,10 @@ def _sizes(op: OpView) -> Optional[Value]:
     return None if sizes is None or sizes.type.shape == (0,) else sizes
 
 
+def _items(vector: Value, count: int) -> List[Value]:
+    return arrays.split(vector, [1] * count, 0)
+
+
 def _listed(op: OpView) -> List[int]:
     return [axis % op.x.rank for axis in op.attrs.get("axes") or range(op.x.rank)]
 
@@ -54,11 +58,11 @@ def _changing_axes(op: OpView) -> List[_Axis]:
     known: Sequence[Optional[float]] = [None] * len(listed)
     targets: Sequence[Size]
     if sizes is None:
-        scales = [ops.Gather(op.inputs[2], slot) for slot in slots]
+        scales = [arrays.reshape(scale, []) for scale in _items(op.inputs[2], len(listed))]
         known = op.inputs[2].type.content or known
         targets = [_whole(_float(size) * scale) for size, scale in zip(sources, scales)]
     else:
-        targets = [ops.Gather(sizes, [slot]) for slot in slots]
+        targets = _items(sizes, len(listed))
         scales = [_float(target) / _float(size) for target, size in zip(targets, sources)]
         if policy == "stretch":
             known = [_ratio(op.y.shape[axis], op.x.shape[axis]) for axis in listed]
@@ -81,8 +85,8 @@ def _placed(op: OpView, axis: _Axis, at: Value) -> Value:
     source, target = arrays.scalar(axis.source, at.dtype), arrays.scalar(axis.target, at.dtype)
     gaps = ops.Max(target - 1, 1)
     if mode == _CROPPING:
-        roi = arrays.cast(op.inputs[1], at.dtype)
-        start, end = ops.Gather(roi, axis.slot), ops.Gather(roi, len(_listed(op)) + axis.slot)
+        count = len(_listed(op))
+        start, end = _items(arrays.cast(op.inputs[1], at.dtype), 2 * count)[axis.slot :: count]
         spaced = start * (source - 1) + at * (end - start) * (source - 1) / gaps
         return ops.Where(target > 1, spaced, (start + end) * (source - 1) / 2)
     if mode == "asymmetric":

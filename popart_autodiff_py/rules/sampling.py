@@ -59,9 +59,9 @@ def affine_grid(op: OpView, g: Value) -> Gradients:
     points = ops.AffineGrid(identity, [1, 1, *sizes], align_corners=op.attrs["align_corners"])
     total = arrays.product(sizes)
     points = arrays.cast(arrays.reshape(points, [total, count]), wide.dtype)
-    points = ops.Concat(points, arrays.full([total, 1], 1, wide.dtype), axis=1)
-    rows = arrays.swap_axes(arrays.reshape(wide, [batch, total, count]), 1, 2)
-    return arrays.cast(rows @ points, g.dtype)
+    rows = ops.Concat(ops.Transpose(points), arrays.full([1, total], 1, wide.dtype), axis=0)
+    transposed = rows @ arrays.reshape(wide, [batch, total, count])
+    return arrays.cast(arrays.swap_axes(transposed, 1, 2), g.dtype)
 
 
 def _undeformed(op: OpView, axis: int, kernel: List[Size], windows: List[Size]) -> Value:

@@ -74,7 +74,7 @@ def save(path: Path, state: State, model: str, optimizer: str) -> None:
         "state": record,
         "crc32": _checksum(arrays, record),
     }
-    for killed in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}.partial"):
+    for killed in path.parent.glob(f".{glob.escape(path.name[:100])}.{'[0-9a-f]' * 32}.partial"):
         with contextlib.suppress(OSError):  # What a save that was killed left behind.
             killed.unlink()
     with atomic_write(path) as file:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import Collection, Dict, List, Mapping, Optional, Sequence, Tuple
+from typing import Collection, Dict, Iterable, List, Mapping, Optional, Sequence, Tuple
 
 from .. import _core
 from ..core import StitchStrategy
@@ -16,6 +16,7 @@ from ..passes import PassManager, export, selection
 from ..passes.export_signs import export_warnings
 from ..passes.infer_shapes import INFER_SHAPES
 from ..passes.loading import Shapes
+from ..passes.memory import fit_memory
 from ..passes.pipeline import NORMALISING, Rules, open_program
 from ..passes.pull_back import backward
 from ..passes.simplify import SIMPLIFY
@@ -41,6 +42,7 @@ class Recipe:
     shapes: Optional[Shapes] = None
     training_mode: Optional[bool] = None
     halves_products: bool = False
+    memory_budget: Optional[int] = None
 
 
 class _LossGraph:
@@ -76,6 +78,14 @@ class _LossGraph:
         self, outputs: Mapping[str, Value], initial: Optional[Mapping[str, Weight]] = None
     ) -> Tuple[Model, Dict[str, str]]:
         """The model with only these outputs, and their names. `initial` makes inputs weights."""
+        names = self._named_outputs(outputs)
+        self._keep_only(names.values())
+        for name in self.state:
+            del self.program.weights[name]
+        self.program.weights.update(initial or {})
+        return export(self.program), names
+
+    def _named_outputs(self, outputs: Mapping[str, Value]) -> Dict[str, str]:
         graph, names = self.graph, {}
         stamp = graph.ir.stamp("training", b"")
         for wanted, value in outputs.items():
@@ -84,14 +94,14 @@ class _LossGraph:
             graph.add_op("Identity", [value.tensor.name], [tensor.name])
             names[wanted] = tensor.name
         graph.ir.stamp(*stamp)
-        graph.outputs = [graph.tensor(name) for name in names.values()]
+        return names
+
+    def _keep_only(self, outputs: Iterable[str]) -> None:
+        graph = self.graph
+        graph.outputs = [graph.tensor(name) for name in outputs]
         PassManager([SIMPLIFY]).run(self.program)
         _core.remove_dead(graph)
         graph.inputs = [tensor for tensor in graph.inputs if tensor.consumers]
-        for name in self.state:
-            del self.program.weights[name]
-        self.program.weights.update(initial or {})
-        return export(self.program), names
 
 
 class GradientGraph(_LossGraph):
@@ -133,6 +143,18 @@ class GradientGraph(_LossGraph):
             #: Of the loss times its scale.
             self.gradients = dict(zip(names, grown.emit({})))
         program.ir.stamp(*stamp)
+        if recipe.memory_budget is not None:
+            self._fit_memory(recipe.memory_budget)
+
+    def _fit_memory(self, budget: int) -> None:
+        results = [self.loss, *self.gradients.values(), *self.statistics.values()]
+        self._keep_only(
+            self._named_outputs({f"result{k}": x for k, x in enumerate(results)}).values()
+        )
+        fit_memory(self.program, budget)
+        self.loss, *rest = map(Value, self.graph.outputs)
+        self.statistics = dict(zip(self.statistics, rest[len(self.gradients) :]))
+        self.gradients = dict(zip(self.gradients, rest))
 
     def _check_weights(self, names: Sequence[str]) -> None:
         for name in names:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence
+from typing import Dict, Iterable, NamedTuple, Optional, Sequence, Union
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from .batches import Batch
 from .cpu import BoundModel, CpuEngine
 from .errors import DataError, TrainingError, require_number
 from .graphs import EvaluationGraph, GradientGraph, Recipe
+from .ipu import IpuEngine
 from .optimizers import Optimizer
 from .precision import LossScale
 from .ranks import Ranks
@@ -57,7 +58,7 @@ class Stepper:
         self.state = State(weights, statistics, settings.optimizer._slots, settings.seed, scale)
         self._shares, self._key = graph.shares.tensor.name, graph.key
         self._scale = None if graph.loss_scale is None else graph.loss_scale.tensor.name
-        self.engine: Any
+        self.engine: Union[CpuEngine, IpuEngine]
         if device.name == "cpu":
             self.engine = CpuEngine(
                 recipe,
@@ -69,8 +70,6 @@ class Stepper:
                 settings.threads,
             )
         else:
-            from .ipu import IpuEngine
-
             self.engine = IpuEngine(
                 recipe, graph, self.state, settings.optimizer, settings.clip_norm, ranks, device
             )
@@ -85,7 +84,7 @@ class Stepper:
         """The batches have been checked. A rank may have none."""
         progress, scale = self.state.progress, self.state.loss_scale
         dtype, lr = self.state.weights.flat.dtype, self.learning_rate() * lr_factor
-        pieces: List[Batch] = self.engine.pieces(batches)
+        pieces = self.engine.pieces(batches)
         for index, (piece, shares) in enumerate(zip(pieces, self._shares_of(pieces))):
             piece[self._shares] = shares.astype(dtype)
             if self._key:

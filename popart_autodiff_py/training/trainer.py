@@ -13,6 +13,7 @@ from ..backends import devices
 from ..errors import AutodiffWarning
 from ..model import Model, ModelSource
 from ..passes.loading import Shapes
+from ..passes.memory import Budget, parse_budget
 from ..passes.pipeline import Rules
 from ..passes.selection import Names, as_list
 from . import checkpoints
@@ -53,7 +54,7 @@ class Trainer:
         replicas: how many IPUs share each batch.
         distributed: whether MPI's ranks train together; by default, if `mpirun` started them.
         threads: how many ONNX Runtime uses.
-        shapes, stop_gradient, rules: as for `grad`.
+        shapes, stop_gradient, rules, memory_budget: as for `grad`.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class Trainer:
         shapes: Optional[Shapes] = None,
         stop_gradient: Names = None,
         rules: Optional[Rules] = None,
+        memory_budget: Optional[Budget] = None,
     ) -> None:
         self._ranks = find_ranks(distributed)
         require_count("seed", seed, least=0)
@@ -94,6 +96,7 @@ class Trainer:
             shapes,
             training_mode,
             precision == "float16",
+            None if memory_budget is None else parse_budget(memory_budget),
         )
         settings = Settings(as_optimizer(optimizer), clip_norm, threads, int(seed))
         opened = _open_device(recipe.model, device, replicas, self._ranks)
@@ -280,7 +283,7 @@ class Trainer:
 
 
 def _open_device(model: Model, wanted: str, replicas: int, ranks: Ranks) -> devices.Device:
-    by_poprun = ranks.size > 1 and devices.launched_by_poprun()
+    by_poprun = wanted != "cpu" and devices.launched_by_poprun()
     if ranks.size > 1 and not by_poprun:
         if wanted in ("ipu", "ipu-model"):
             raise TrainingError("processes share IPUs through PopDist; start them with poprun")
@@ -290,4 +293,10 @@ def _open_device(model: Model, wanted: str, replicas: int, ranks: Ranks) -> devi
     )
     if device.name == "cpu" and replicas > 1:
         raise TrainingError(f"replicas are for IPUs; on CPUs, start {replicas} ranks with mpirun")
+    if device.name != "cpu" and device.processes != ranks.size:
+        device.release()
+        raise TrainingError(
+            f"poprun started {device.processes} processes, which must count their labels together "
+            f"through MPI, but MPI has {ranks.size}; leave out distributed=False"
+        )
     return device

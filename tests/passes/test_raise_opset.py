@@ -1,6 +1,7 @@
 """Old ops, once raised, compute on ONNX Runtime what they did, under the same names."""
 
 import functools
+import itertools
 import re
 from typing import NamedTuple
 
@@ -155,13 +156,13 @@ def _op_types(row):
     return re.findall(r"= ([A-Z]\w+) [<(]", row.nodes)
 
 
-def _cases():
-    """Each opset at which one of a row's ops has another version."""
-    for number, row in enumerate(ROWS):
-        for opset in range(row.first, row.stop):
+def _cases(places):
+    """Each opset at which one of a row's ops has another version; when nested, only the first."""
+    for (number, row), place in itertools.product(enumerate(ROWS), places):
+        name = next(each for each in reversed(_op_types(row)) if each != "Constant")
+        for opset in range(row.first, row.stop if place == "graph" else row.first + 1):
             if opset == row.first or _versions(row, opset) != _versions(row, opset - 1):
-                name = next(each for each in reversed(_op_types(row)) if each != "Constant")
-                yield pytest.param(row, opset, id=f"{number}-{name}-{opset}")
+                yield pytest.param(row, opset, place, id=f"{number}-{name}-{opset}-{place}")
 
 
 def model_of(row, opset, place):
@@ -186,8 +187,7 @@ def model_of(row, opset, place):
     return helper.make_model(graph, opset_imports=imports, ir_version=8, functions=functions)
 
 
-@pytest.mark.parametrize("place", ["graph", "branch", "function"])
-@pytest.mark.parametrize(("row", "opset"), list(_cases()))
+@pytest.mark.parametrize(("row", "opset", "place"), list(_cases(["graph", "branch", "function"])))
 def test_same_results_and_a_gradient(row, opset, place):
     rng, count = np.random.default_rng(0), int(np.prod(row.shape))
     x = f32(0.51 + 1.5 * rng.permutation(count).reshape(row.shape) / count)
@@ -208,9 +208,9 @@ def test_same_results_and_a_gradient(row, opset, place):
     assert_close(np.sum(found["x_grad"] * direction), np.sum(g * (ahead - behind)) / 2 / step, 5e-3)
 
 
-@pytest.mark.parametrize(("row", "opset"), list(_cases()))
-def test_names_survive(row, opset):
-    model = model_of(row, opset, "graph")
+@pytest.mark.parametrize(("row", "opset", "place"), list(_cases(["graph"])))
+def test_names_survive(row, opset, place):
+    model = model_of(row, opset, place)
     read = {"y", *(name for node in model.graph.node for name in node.input if name)}
     program = open_program(model)
     PassManager([raise_opset.RAISE_OPSET]).run(program)

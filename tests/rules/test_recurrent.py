@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import popart_autodiff_py as pad
-from tests.rules.test_windows import IS_OLD_RUNTIME
+from tests.rules.table.windows import IS_OLD_RUNTIME
 from tests.support.models import assert_close, checked, f32, op_types, parse, run
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}

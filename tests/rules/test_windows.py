@@ -5,16 +5,15 @@ import zlib
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
 import popart_autodiff_py as pad
+from tests.rules.table.windows import IS_OLD_RUNTIME
 from tests.support.models import assert_close, f32, op_types, parse, run
 
 #: Set this for a longer search.
 DRAWS = int(os.environ.get("GEOMETRY_DRAWS", "25"))
-IS_OLD_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32)
 
 
 class Draw:

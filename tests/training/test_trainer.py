@@ -1,6 +1,7 @@
 """Choosing weights, precision, exporting, and what `fit` reports."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -10,7 +11,7 @@ from onnx import helper
 import popart_autodiff_py as pad
 from popart_autodiff_py.training import SGD, Adam, AdamW, Loss
 from popart_autodiff_py.training.masks import key_of
-from tests.support.models import assert_close, checked, f32, parse, run
+from tests.support.models import assert_close, checked, f32, op_types, parse, run
 from tests.training.samples import (
     LOSS,
     arrays_of,
@@ -263,3 +264,17 @@ def test_bad_arguments_are_found_first(arguments, message, tmp_path, monkeypatch
 def test_weights_cannot_be_written_through_their_view():
     with pytest.raises(ValueError, match="read-only"):
         trainer().weights["w1"][:] = wave(4, 6)
+
+
+def test_a_memory_budget_recomputes_and_gives_the_same_weights():
+    model, shapes, data = layered(hidden=64), {"batch": 256}, labelled(300)
+    with pytest.raises(pad.AutodiffError, match="least that is possible") as refusal:
+        trainer(model, shapes=shapes, memory_budget=1000)
+    least = int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1])
+    tight, free = (
+        trainer(model, LOSS, SGD(0.1), shapes=shapes, memory_budget=b) for b in (least, None)
+    )
+    for training in (tight, free):
+        training.fit(data, steps=4)
+    assert_same_weights(tight, free, 1e-6)
+    assert len(op_types(checked(tight.export_step()))) > len(op_types(free.export_step()))

@@ -1,6 +1,6 @@
 """Output shapes of the ops that slide a window, and of those that resize an image."""
 
-from typing import List, Optional, Sequence
+from typing import Any, List, Optional, Sequence
 
 import numpy as np
 
@@ -27,7 +27,8 @@ def _window_counts(op: Signature, kernel: Sequence[Dim]) -> List[Dim]:
             lacking = 0 if op.op_type == "Conv" else kernel[k] - span
             room = ((size + stride - 1) // stride - 1) * stride + lacking + rounding
         elif op.attrs.get("ceil_mode"):  # No window starts in the end padding.
-            room = size + pads[k] + min(pads[count + k] - span + rounding, -1)
+            slack: Any = pads[count + k] - span + rounding
+            room = size + pads[k] + min(slack, -1)
         else:
             room = size + pads[k] + pads[count + k] - span
         if isinstance(room, int) and room < 0 and not op.attrs.get("ceil_mode"):

@@ -67,19 +67,24 @@ def _scores(q, k, v):
 _PAST = (x(1, 2, 1, 2), x(1, 2, 1, 1))
 _POSITIONS = [[2, 0]]
 
+WITH_SMALL_MASKS = [
+    attention(x(2, 1, 3)),
+    attention(x(2, 2), None, None, [2], opset=24),
+    attention(_MASK[:, :2], opset=24),
+]
 CASES = [
     attention(),
     attention(is_causal=1, scale=0.25),
     attention(_MASK),
     attention(_INFINITE),
     attention(x(2, 3), softcap=1.5),
-    attention(x(2, 1, 4), *_PAST, outputs=3),
+    attention(x(2, 4), *_PAST, outputs=3),
     attention(None, *_PAST, is_causal=1, outputs=3),
     attention(outputs=4, softcap=2.0, reference=_scores),
     *(attention(x(2, 3), outputs=4, softcap=2.0, qk_matmul_output_mode=m) for m in (1, 2, 3)),
     attention(_MASK, outputs=4, qk_matmul_output_mode=3, softmax_precision=11),
-    attention(x(2, 2), None, None, [2], opset=24),
-    attention(_MASK[:, :2], opset=24),
+    attention(x(2, 3), None, None, [2], opset=24),
+    *WITH_SMALL_MASKS,
     *(attention(None, None, None, [n], is_causal=1, opset=24) for n in (1, 3)),
     attention(left_window_size=0, right_window_size=1, opset=25),
     attention(None, *_PAST, left_window_size=1, is_causal=1, outputs=3, opset=25),

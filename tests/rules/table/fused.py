@@ -154,6 +154,12 @@ CASES = [
     multi_head(x(10), i32([[1, 0]]), x(1, 2, 2, 2), mask_filter_value=-2.0),
     multi_head(None, i32([1])),
     *(multi_head(unidirectional=1, length=length) for length in (1, 2)),
-    multi_head(x(10), None, None, x(1, 2, 1, 2), x(1, 2, 1, 1), unidirectional=1, outputs=3),
+    fused(
+        "MultiHeadAttention",
+        *(_multi_head, *[x(1, 2, 2)] * 3, x(6), None, None, x(1, 2, 1, 1), x(1, 2, 1, 1)),
+        num_heads=2,
+        unidirectional=1,
+        outputs=3,
+    ),
     fused("MultiHeadAttention", _multi_head, x(1, 2, 4), x(1, 2, 2, 2), x(1, 2, 2, 2), num_heads=2),
 ]

@@ -3,8 +3,11 @@
 import math
 
 import numpy as np
+import onnxruntime
 
 from .case import case, fixed, x
+
+IS_OLD_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32)
 
 
 def _geometry(sizes, kernel, attrs):
@@ -141,9 +144,6 @@ CASES = [
         x(1, 2, 5), opset=18, kernel_shape=[3], strides=[2], pads=[1, 1], count_include_pad=1
     ),
     average_pool(x(1, 1, 6, 5), kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1),
-    average_pool(
-        x(1, 1, 6), kernel_shape=[3], strides=[2], pads=[1, 1], ceil_mode=1, count_include_pad=1
-    ),
     average_pool(x(1, 1, 7), kernel_shape=[2], dilations=[2], strides=[2]),
     average_pool(x(1, 1, 5), kernel_shape=[2], strides=[2], auto_pad="SAME_UPPER"),
     case("GlobalAveragePool", x(2, 2, 2, 3)),
@@ -162,3 +162,11 @@ CASES = [
     lrn(x(2, 4, 1, 2), 3),
     lrn(x(1, 2, 2, 1), 5),
 ]
+
+# An old runtime counts what overhangs the padding too. The random test follows either.
+if not IS_OLD_RUNTIME:
+    CASES.append(
+        average_pool(
+            x(1, 1, 6), kernel_shape=[3], strides=[2], pads=[1, 1], ceil_mode=1, count_include_pad=1
+        )
+    )
