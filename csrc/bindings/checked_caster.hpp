@@ -40,7 +40,8 @@ class type_caster<T, enable_if_t<pad::bindings::kIsChecked<T>>> : public type_ca
     if (source.is_none() && !std::is_same_v<T, pad::Tensor>) return false;
     if (this->typeinfo && PyObject_TypeCheck(source.ptr(), this->typeinfo->type)) {
       auto* object = reinterpret_cast<instance*>(source.ptr());
-      if (!object->get_value_and_holder(this->typeinfo).holder_constructed()) {
+      // A view of another object's member owns nothing, and so has no holder.
+      if (object->owned && !object->get_value_and_holder(this->typeinfo).holder_constructed()) {
         throw type_error(std::string("this ") + Py_TYPE(source.ptr())->tp_name +
                          " was never initialised");
       }
