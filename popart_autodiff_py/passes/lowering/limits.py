@@ -8,9 +8,13 @@ _DATA_DEPENDENT = "the length of its output depends on the values of its input"
 _REASONS: Dict[str, str] = {
     "Det": f"PopART has no determinant, and the rewrite takes at most {LARGEST_DETERMINANT} rows",
     "MaxRoiPool": "PopART lacks it, and the size of its bins depends on the regions' values",
+    "MelWeightMatrix": "PopART lacks it; store its result as an initializer",
     "Range": _DATA_DEPENDENT,
     "RoiAlign": "with sampling_ratio 0, the number of samples depends on the regions' values",
+    "SequenceMap": "its gradient is a loop that carries a sequence, which PopART does not have",
     "Unique": _DATA_DEPENDENT,
+    "ai.onnx.ml.TreeEnsemble": "PopART has no trees",
+    "ai.onnx.ml.TreeEnsembleRegressor": "PopART has no trees",
 }
 
 

@@ -44,4 +44,6 @@ def test_is_refused_and_listed(row):
 
 
 def test_each_listed_op_has_a_refused_row():
-    assert set(limits._REASONS) == {row.op_type for row in ROWS if is_refused(row)}
+    """Those that have no row at all are in tests/rules/test_operator_table.py."""
+    listed = limits._REASONS.keys() & {row.op_type for row in ROWS}
+    assert listed == {row.op_type for row in ROWS if is_refused(row)}
