@@ -13,10 +13,12 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python 3.8 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp)
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${core_sources} ${binding_sources})
+target_link_libraries(_core PRIVATE Threads::Threads)
 
 # Two translation units: the headers dominate the build time, and the core inlines across files.
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
@@ -25,12 +27,17 @@ set_source_files_properties(${binding_sources} PROPERTIES UNITY_GROUP bindings)
 
 if(NOT MSVC)
   target_compile_options(_core PRIVATE -Wall -Wextra -Wpedantic $<$<CONFIG:Release>:-O2>)
+  # These let the optimisers' loops vectorise, and round alike on every processor.
+  set_source_files_properties(csrc/optimizer.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+    COMPILE_OPTIONS "$<$<CONFIG:Release>:-O3>;-fno-math-errno;-fno-trapping-math;-ffp-contract=off")
   if(PAD_WARNINGS_AS_ERRORS)
     target_compile_options(_core PRIVATE -Werror)
   endif()
 endif()
 if(PAD_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=undefined)
+  # These catch an index past a vector's size but within its capacity.
+  target_compile_definitions(_core PRIVATE _GLIBCXX_ASSERTIONS)
   target_compile_options(_core PRIVATE ${sanitizers} -fno-omit-frame-pointer)
   target_link_options(_core PRIVATE ${sanitizers})
 endif()

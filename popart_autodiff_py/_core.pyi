@@ -5,9 +5,10 @@ The graph and the bookkeeping of reverse-mode differentiation.
 """
 from __future__ import annotations
 import collections.abc
+import numpy
 import popart_autodiff_py.errors
 import typing
-__all__: list[str] = ['Activity', 'AliasModel', 'BackwardsGraphCreatorHelper', 'BudgetStitcher', 'BwdGraphInfo', 'CalledGraphGradOpHelper', 'Callee', 'Dependence', 'ExpectedConnection', 'ExpectedConnectionType', 'GradGrower', 'GradInOutMapper', 'GradOpInType', 'Graph', 'GraphError', 'Ir', 'MemoryModel', 'Op', 'OpGradRegistry', 'OpTraits', 'PathMark', 'Phase', 'StitchStrategy', 'Stitcher', 'Tensor', 'TensorGradRegistry', 'calling_ops', 'clone_graph', 'graph_from_loss_to_loss_updater', 'inline_graph', 'is_deterministic', 'merge_repeated', 'non_differentiable_ops', 'op_kinds', 'ops_of_type', 'reachable_graphs', 'remove_dead', 'requeue', 'undefined_tensors', 'write_nodes']
+__all__: list[str] = ['Activity', 'AliasModel', 'BackwardsGraphCreatorHelper', 'BudgetStitcher', 'BwdGraphInfo', 'CalledGraphGradOpHelper', 'Callee', 'Dependence', 'ExpectedConnection', 'ExpectedConnectionType', 'GradGrower', 'GradInOutMapper', 'GradOpInType', 'Graph', 'GraphError', 'Ir', 'MemoryModel', 'Op', 'OpGradRegistry', 'OpTraits', 'PathMark', 'Phase', 'StitchStrategy', 'Stitcher', 'Tensor', 'TensorGradRegistry', 'adam_update', 'calling_ops', 'clone_graph', 'graph_from_loss_to_loss_updater', 'inline_graph', 'is_deterministic', 'merge_repeated', 'non_differentiable_ops', 'op_kinds', 'ops_of_type', 'reachable_graphs', 'remove_dead', 'requeue', 'sgd_update', 'sum_of_squares', 'undefined_tensors', 'write_nodes']
 class GraphError(popart_autodiff_py.errors.AutodiffError):
     pass
 class PathMark:
@@ -783,6 +784,8 @@ class BudgetStitcher:
         """
         The peak bytes and the extra arithmetic. A peak over the budget is the least possible, and then the graph is unchanged.
         """
+def adam_update(weights: numpy.ndarray, gradients: numpy.ndarray, first_moment: numpy.ndarray, second_moment: numpy.ndarray, gradient_factor: typing.SupportsFloat | typing.SupportsIndex, lr: typing.SupportsFloat | typing.SupportsIndex, weight_decay: typing.SupportsFloat | typing.SupportsIndex, threads: int, beta1: typing.SupportsFloat | typing.SupportsIndex, beta2: typing.SupportsFloat | typing.SupportsIndex, eps: typing.SupportsFloat | typing.SupportsIndex, count: typing.SupportsFloat | typing.SupportsIndex, decouples_decay: bool) -> None:
+    ...
 def calling_ops(graph: Graph) -> list[Op]:
     ...
 def clone_graph(source: Graph, id: str) -> Graph:
@@ -806,6 +809,10 @@ def reachable_graphs(root: Graph) -> list[Graph]:
 def remove_dead(graph: Graph, keep_writes: bool = True) -> None:
     ...
 def requeue(op: Op) -> Op:
+    ...
+def sgd_update(weights: numpy.ndarray, gradients: numpy.ndarray, velocity: numpy.ndarray | None, gradient_factor: typing.SupportsFloat | typing.SupportsIndex, lr: typing.SupportsFloat | typing.SupportsIndex, weight_decay: typing.SupportsFloat | typing.SupportsIndex, threads: int, momentum: typing.SupportsFloat | typing.SupportsIndex, nesterov: bool) -> None:
+    ...
+def sum_of_squares(values: numpy.ndarray, threads: int) -> float:
     ...
 def undefined_tensors(graph: Graph) -> list[Tensor]:
     ...

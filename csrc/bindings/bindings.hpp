@@ -41,6 +41,7 @@ void bind_growing(py::module_& module);
 void bind_stitching(py::module_& module);
 void bind_editing(py::module_& module);
 void bind_memory(py::module_& module);
+void bind_optimizer(py::module_& module);
 
 }  // namespace pad::bindings
 

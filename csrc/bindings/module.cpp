@@ -13,4 +13,5 @@ PYBIND11_MODULE(_core, module) {
   bind_growing(module);
   bind_stitching(module);
   bind_memory(module);
+  bind_optimizer(module);
 }

@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import shlex
+from itertools import count
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence
 
@@ -71,7 +73,7 @@ Example:
 @click.option("--plot", type=_FILE, help="Draw the loss into this .png, .svg or .pdf.")
 @click.option("--device", type=click.Choice(DEVICES), default="auto", show_default=True)
 @click.option("--replicas", default=1, help="How many IPUs share each batch.")
-@click.option("--threads", type=int, help="How many ONNX Runtime uses.")
+@click.option("--threads", type=int, help="How many a step uses on the CPU.")
 @common.shape_option
 @memory_budget_option
 @common.json_option
@@ -93,9 +95,7 @@ def train(model: Path, data: Sequence[Path], output: Path, as_json: bool, **opti
     try:
         epochs = trainer.fit(list(data), **fitting)
     except KeyboardInterrupt:
-        saved = fitting["checkpoint"]
-        is_saved = saved is not None and saved.exists()
-        rest = f"the same command resumes from {saved}" if is_saved else "there is no --checkpoint"
+        rest = _rescue(trainer, fitting["checkpoint"], output)
         click.echo(f"Interrupted at step {trainer.steps}; {rest}", err=True)
         raise SystemExit(_INTERRUPTED) from None
     trainer.export(output)
@@ -105,6 +105,18 @@ def train(model: Path, data: Sequence[Path], output: Path, as_json: bool, **opti
         report = {"output": str(output), "device": trainer.device, "steps": trainer.steps}
         chosen = {"trained": list(trainer.weights), "left_out": trainer.left_out}
         common.print_json({**report, **chosen, "epochs": epochs})
+
+
+def _rescue(trainer: Trainer, checkpoint: Optional[Path], output: Path) -> str:
+    """Saves an interrupted run that has no checkpoint, beside the output. Says how to go on."""
+    if checkpoint is not None and checkpoint.exists():
+        return f"the same command resumes from {checkpoint}"
+    if checkpoint is not None or not trainer.steps:
+        return "nothing was saved"
+    names = (f"{output.stem}.interrupted{k if k > 1 else ''}.safetensors" for k in count(1))
+    checkpoint = next(path for path in map(output.with_name, names) if not path.exists())
+    trainer.save(checkpoint)
+    return f"to resume, add --checkpoint {shlex.quote(str(checkpoint))}"
 
 
 def _optimizer(options: Dict[str, Any]) -> Optimizer:

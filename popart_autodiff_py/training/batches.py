@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections import abc
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
@@ -21,6 +22,8 @@ class Bounds(NamedTuple):
     ignored: Optional[int] = None
 
     def check(self, name: str, array: np.ndarray) -> None:
+        if not array.size or self.lowest <= array.min() <= array.max() <= self.highest:
+            return
         wrong = ~((array >= self.lowest) & (array <= self.highest))
         if self.ignored is not None:
             wrong &= array != self.ignored
@@ -58,6 +61,9 @@ class Layout:
             if type.shape is None
             or (type.shape and (type.shape[0] == leading[0] or not isinstance(type.shape[0], int)))
         ]
+        self._dtypes = {name: types.numpy_dtype(type.dtype) for name, type in self.inputs.items()}
+        #: Those of the last batch that passed, which most batches share.
+        self._good_shapes: Optional[List[Tuple[int, ...]]] = None
 
     @property
     def static_rows(self) -> Optional[int]:
@@ -67,7 +73,7 @@ class Layout:
         """The arrays that the model reads, of any number of rows, in the types that it takes."""
         if isinstance(given, (tuple, list)) and len(given) == len(self.inputs):
             given = dict(zip(self.inputs, given))
-        if not isinstance(given, Mapping):
+        if not isinstance(given, abc.Mapping):
             raise DataError(
                 f"a batch is a dict of arrays, or a tuple in the order {', '.join(self.inputs)}; "
                 f"not a {type(given).__name__}"
@@ -81,31 +87,40 @@ class Layout:
                 f"the data lacks {wanted}; it holds {held}.{did_you_mean(missing[0], spare)}"
             )
         batch = {name: self._converted(name, given[name]) for name in self.inputs}
-        self._check_shapes(batch)
-        for name in self.bounds.keys() & batch.keys():
-            self.bounds[name].check(name, batch[name])
+        shapes = [array.shape for array in batch.values()]
+        if shapes != self._good_shapes:
+            self._check_shapes(batch)
+            self._good_shapes = shapes
+        for name, bounds in self.bounds.items():
+            if name in batch:
+                bounds.check(name, batch[name])
         return batch
 
     def _converted(self, name: str, value: Any) -> np.ndarray:
-        type = self.inputs[name]
-        dtype = types.numpy_dtype(type.dtype)
         try:
-            array = np.asarray(value)
+            array = np.asarray(value, order="C")
         except (ValueError, TypeError, RuntimeError) as error:
             raise DataError(f"'{name}' is not an array: {error}") from None
+        if array.dtype != self._dtypes[name]:
+            array = self._cast(name, array)
+        shape = self.inputs[name].shape
+        if name in self.targets and shape is not None:  # A column and a vector are alike.
+            if array.shape[len(shape) :] == (1,):
+                return array.reshape(array.shape[:-1])
+            if shape[array.ndim :] == (1,) and array.ndim:
+                return array[..., None]
+        return array
+
+    def _cast(self, name: str, array: np.ndarray) -> np.ndarray:
+        type, dtype = self.inputs[name], self._dtypes[name]
         if array.dtype.kind not in "biuf":
             raise DataError(f"'{name}' must be {type}, but holds {array.dtype}")
         with np.errstate(all="ignore"):
-            converted = np.asarray(array, dtype, order="C")
-        if dtype.kind != "f" and array.dtype != dtype and (converted != array).any():
+            converted = array.astype(dtype)
+        if dtype.kind != "f" and (converted != array).any():
             raise DataError(
                 f"'{name}' must be {type}, but holds {array[converted != array][0]} ({array.dtype})"
             )
-        if name in self.targets and type.shape is not None:  # A column and a vector are alike.
-            if converted.shape[len(type.shape) :] == (1,):
-                return converted.reshape(converted.shape[:-1])
-            if type.shape[converted.ndim :] == (1,) and converted.ndim:
-                return converted[..., None]
         return converted
 
     def _check_shapes(self, batch: Batch) -> None:

@@ -1,5 +1,6 @@
 """Training on ONNX Runtime: the graph gives the gradients, and the update is made in place."""
 
+import functools
 import math
 from typing import Dict, List, Mapping, Optional, Sequence, Tuple
 
@@ -8,15 +9,12 @@ import numpy as np
 from ..backends.onnx_runtime import OnnxRuntimeBackend
 from ..errors import SessionError
 from ..model import Model
-from . import update
 from .batches import Batch
 from .graphs import GradientGraph, Recipe
 from .optimizers import Optimizer
-from .ranks import Ranks
-from .state import Buffer, State
-
-#: Keeps a clipped gradient's factor finite, as in PyTorch.
-CLIP_EPSILON = 1e-6
+from .ranks import Ranks, usable_cores
+from .state import State
+from .update import Updater
 
 
 class BoundModel:
@@ -64,12 +62,10 @@ class CpuEngine:
         ranks: Ranks,
         threads: Optional[int],
     ) -> None:
-        self._state, self._optimizer, self._clip_norm = state, optimizer, clip_norm
-        self.recipe, self._layout, self._ranks = recipe, graph.layout, ranks
+        self.recipe, self._layout, self._state, self._ranks = recipe, graph.layout, state, ranks
         self._loss = np.zeros((), state.weights.flat.dtype)
         self._gradients = state.weights.zeros_like()
         self._statistics = state.statistics.zeros_like()
-        self._earlier: Optional[Buffer] = None
         values, arrays = {"loss": graph.loss}, {"loss": self._loss}
         for suffix, found, buffer in (
             ("_grad", graph.gradients, self._gradients),
@@ -80,6 +76,9 @@ class CpuEngine:
         model, names = graph.finish(values)
         outputs: Dict[str, np.ndarray] = {names[key]: array for key, array in arrays.items()}
         self._model = BoundModel(model, state.model_arrays, outputs, threads)
+        self._updater = Updater(
+            optimizer, clip_norm, state, self._gradients.flat, threads or usable_cores()
+        )
 
     def expect(self, rows: int) -> None:
         """It needs no notice of the batch size."""
@@ -89,40 +88,36 @@ class CpuEngine:
 
     def step(self, pieces: Sequence[Batch], lr: float, loss_scale: float) -> Tuple[float, float]:
         """The loss and the gradient's norm. Unless both are finite, nothing has changed."""
-        state, statistics = self._state, self._state.statistics.flat
+        statistics = self._state.statistics.flat
         before, is_updated = statistics.copy(), False
         try:
             loss = self._sum_over_ranks(self._sum_over(pieces), bool(pieces))
-            norm = update.norm(self._gradients.flat) / loss_scale
-            if math.isfinite(loss) and math.isfinite(norm):
-                clip = min(1, self._clip_norm / (norm + CLIP_EPSILON)) if self._clip_norm else 1
-                update.update(
-                    self._optimizer,
-                    state.weights.flat,
-                    self._gradients.flat,
-                    [slot.flat for slot in state.slots.values()],
-                    factor=clip / loss_scale,
-                    lr=lr,
-                    count=state.progress.updates + 1,
-                )
-                is_updated = True
+            norm = self._updater.norm(loss_scale)
+            is_updated = math.isfinite(loss) and math.isfinite(norm)
+            if is_updated:
+                self._updater.update(norm, lr, loss_scale)
             return loss, norm
         finally:
             if not is_updated:
                 statistics[:] = before
+
+    @functools.cached_property
+    def _earlier(self) -> np.ndarray:
+        """The sum of the gradients so far, which only a step of several pieces needs."""
+        return np.empty_like(self._gradients.flat)
 
     def _sum_over(self, pieces: Sequence[Batch]) -> float:
         loss, gradients = 0.0, self._gradients.flat
         if not pieces:
             gradients.fill(0)
         for index, piece in enumerate(pieces):
-            if index:
-                self._earlier = self._earlier or self._gradients.zeros_like()
-                self._earlier.flat[:] = gradients
+            if index == 1:
+                self._earlier[:] = gradients
             self._model.run(piece)
-            if index and self._earlier:
+            if index:
+                total = gradients if index == len(pieces) - 1 else self._earlier
                 with np.errstate(all="ignore"):
-                    gradients += self._earlier.flat
+                    np.add(self._earlier, gradients, out=total)
             self._state.statistics.flat[:] = self._statistics.flat
             loss += float(self._loss)
         return loss

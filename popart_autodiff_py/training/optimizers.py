@@ -12,6 +12,9 @@ LearningRate = Union[float, Callable[[int], float]]
 #: From a weight, its gradient and its slots to the next weight and slots.
 Update = Callable[[Value, Value, Sequence[Value]], List[Value]]
 
+#: Keeps a clipped gradient's factor finite, as in PyTorch.
+CLIP_EPSILON = 1e-6
+
 
 @dataclasses.dataclass(frozen=True)
 class SGD:

@@ -18,6 +18,8 @@ class Ranks:
     """One process alone."""
 
     rank, size = 0, 1
+    #: The threads that each process can have, where several share a machine.
+    threads: Optional[int] = None
 
     def add_up(self, *arrays: np.ndarray) -> None:
         """Replaces each flat array by its sum over the ranks."""
@@ -31,7 +33,7 @@ class Ranks:
         return array
 
     def greatest(self, number: int) -> int:
-        return int(self.total(np.eye(self.size)[self.rank] * number).max())
+        return int(number)
 
 
 class _MpiRanks(Ranks):
@@ -44,6 +46,11 @@ class _MpiRanks(Ranks):
         self._mpi, self._world = mpi, mpi.COMM_WORLD.Dup()
         self.rank, self.size = self._world.Get_rank(), self._world.Get_size()
         self._gone = -1
+        neighbours = self._world.Split_type(mpi.COMM_TYPE_SHARED)
+        # Ranks that `mpirun` did not bind to cores of their own would each take them all.
+        share = (os.cpu_count() or 1) // neighbours.Get_size()
+        self.threads = max(min(usable_cores(), share), 1)
+        neighbours.Free()
         atexit.register(self._leave)
 
     def add_up(self, *arrays: np.ndarray) -> None:
@@ -53,6 +60,9 @@ class _MpiRanks(Ranks):
     def take_from_first(self, *arrays: np.ndarray) -> None:
         for block in self._blocks(arrays):
             self._world.Bcast(block)
+
+    def greatest(self, number: int) -> int:
+        return int(self.total(np.eye(self.size)[self.rank] * number).max())
 
     def _blocks(self, arrays: Any) -> Any:
         self._call_roll(is_leaving=False)
@@ -69,6 +79,12 @@ class _MpiRanks(Ranks):
     def _leave(self) -> None:
         if not self._mpi.Is_finalized():
             self._call_roll(is_leaving=True)
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def find_ranks(distributed: Optional[bool]) -> Ranks:

@@ -57,6 +57,7 @@ class Stepper:
         scale = None if graph.loss_scale is None else LossScale()
         self.state = State(weights, statistics, settings.optimizer._slots, settings.seed, scale)
         self._shares, self._key = graph.shares.tensor.name, graph.key
+        self._whole_shares = np.ones(len(self._terms), weights.flat.dtype)
         self._scale = None if graph.loss_scale is None else graph.loss_scale.tensor.name
         self.engine: Union[CpuEngine, IpuEngine]
         if device.name == "cpu":
@@ -76,7 +77,9 @@ class Stepper:
 
     def learning_rate(self) -> float:
         lr = self.settings.optimizer.lr
-        rate = lr(self.state.progress.step) if callable(lr) else lr
+        if not callable(lr):
+            return float(lr)
+        rate = lr(self.state.progress.step)
         require_number(f"the learning rate at step {self.state.progress.step}", rate)
         return float(rate)
 
@@ -86,7 +89,7 @@ class Stepper:
         dtype, lr = self.state.weights.flat.dtype, self.learning_rate() * lr_factor
         pieces = self.engine.pieces(batches)
         for index, (piece, shares) in enumerate(zip(pieces, self._shares_of(pieces))):
-            piece[self._shares] = shares.astype(dtype)
+            piece[self._shares] = shares
             if self._key:
                 piece[self._key] = masks.key_of(
                     progress.seed, progress.step, self.ranks.rank, index
@@ -109,15 +112,15 @@ class Stepper:
         progress.updates += not overflowed
         return Step(progress.step, loss, lr, None if overflowed else norm)
 
-    def _shares_of(self, pieces: Sequence[Batch]) -> np.ndarray:
+    def _shares_of(self, pieces: Sequence[Batch]) -> Iterable[np.ndarray]:
         """For each piece and term, its part of the labels or rows of the whole step."""
-        shares = np.ones((len(pieces), len(self._terms)))
         if len(pieces) == 1 and self.ranks.size == 1:
-            return shares
-        counts = np.array([self._count(piece) for piece in pieces]).reshape(shares.shape)
+            return [self._whole_shares]
+        counts = np.array([self._count(piece) for piece in pieces]).reshape(-1, len(self._terms))
         totals = self.ranks.total(counts.sum(axis=0))
         is_mean = [is_mean for _, _, is_mean, _ in self._terms]
-        return np.where(is_mean, counts / np.where(totals > 0, totals, 1), shares)
+        shares = np.where(is_mean, counts / np.where(totals > 0, totals, 1), 1)
+        return shares.astype(self._whole_shares.dtype)
 
     @functools.cached_property
     def _count(self) -> "_Measure":

@@ -53,7 +53,7 @@ class Trainer:
         device: as for `Session`.
         replicas: how many IPUs share each batch.
         distributed: whether MPI's ranks train together; by default, if `mpirun` started them.
-        threads: how many ONNX Runtime uses.
+        threads: how many a step uses on the CPU; by default one for each core of this rank.
         shapes, stop_gradient, rules, memory_budget: as for `grad`.
     """
 
@@ -80,6 +80,7 @@ class Trainer:
     ) -> None:
         self._ranks = find_ranks(distributed)
         require_count("seed", seed, least=0)
+        threads = self._ranks.threads if threads is None else threads
         if clip_norm is not None:
             require_number("clip_norm", clip_norm, positive=True)
         if precision not in (None, "float16"):

@@ -10,9 +10,8 @@ from ..ir import arrays, traits
 from ..ir.builder import Value, building, emit, ops
 from ..model import Model
 from ..storage.weights import Weight
-from .cpu import CLIP_EPSILON
 from .graphs import GradientGraph
-from .optimizers import Optimizer
+from .optimizers import CLIP_EPSILON, Optimizer
 from .state import State
 
 #: Metadata: a JSON object that gives, for each state input of a step, its next value's output.

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from popart_autodiff_py.cli import main
 from popart_autodiff_py.training import SGD
+from popart_autodiff_py.training.reporting import Reporter
 from tests.training.samples import (
     LOSS,
     PYTHON,
@@ -99,6 +100,20 @@ def test_a_signal_saves_a_checkpoint(number, code, tmp_path):
     resumed.load("run")
     assert 0 < resumed.steps == len(metrics.read_text().splitlines()) < 100_000
     assert not (tmp_path / "tuned.onnx").exists()
+
+
+def test_ctrl_c_saves_a_run_that_named_no_checkpoint(tmp_path, monkeypatch):
+    flags, older = ["--loss", LOSS, "--batch-size=4"], tmp_path / "tuned.interrupted.safetensors"
+    invoke(*flags, "-o", "unbroken.onnx")
+    older.write_text("mine")
+    with monkeypatch.context() as patch:
+        patch.setattr(Reporter, "step", lambda *_: signal.raise_signal(signal.SIGINT))
+        result = invoke(*flags)
+    assert result.exit_code == 130 and "at step 1;" in result.output
+    assert older.read_text() == "mine"
+    resumed = invoke(*flags, *result.output.split("to resume, add ")[1].split(), "--json")
+    assert json.loads(resumed.output)["steps"] == 5
+    assert_same_weights("tuned.onnx", "unbroken.onnx")
 
 
 def test_the_digits_example(tmp_path):
