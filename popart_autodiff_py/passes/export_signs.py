@@ -35,9 +35,12 @@ class _Signs:
 
 
 def export_warnings(
-    proto: onnx.ModelProto, weights: Mapping[str, tuple[int, tuple[int, ...]]]
+    proto: onnx.ModelProto, weights: Mapping[str, tuple[int, tuple[int, ...]]], renamed: bool = True
 ) -> list[str]:
-    """One message for each kind of change. `weights` maps names to ONNX types and shapes."""
+    """One message for each kind of change. `weights` maps names to ONNX types and shapes.
+
+    Without `renamed`, weights that were only renamed or transposed go unmentioned.
+    """
     if proto.producer_name != "pytorch":
         return []
     shapes = {name: shape for name, (dtype, shape) in weights.items() if dtype in _FLOAT_TYPES}
@@ -45,6 +48,8 @@ def export_warnings(
     _find_torchscript_merges(proto.graph, shapes, signs)
     _find_torchscript_folds(proto.graph, shapes, signs)
     _find_dynamo_changes(proto.graph, shapes, signs)
+    if not renamed:
+        signs.rewritten.clear()
     findings = [
         ("merged weights that had equal values, so each group has one gradient", signs.merged),
         ("folded BatchNorm into the weights before it", signs.batch_norm_folded),

@@ -164,7 +164,7 @@ class GradientGraph(_LossGraph):
                     "in float32 or float16"
                 )
         described = {name: (weight.dtype, weight.shape) for name, weight in self.initial.items()}
-        for message in export_warnings(self.program.model._proto, described):
+        for message in export_warnings(self.program.model._proto, described, renamed=False):
             warnings.warn(message, AutodiffWarning, stacklevel=2)
 
     def _layout(self) -> Layout:
