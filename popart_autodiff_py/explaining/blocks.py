@@ -22,6 +22,8 @@ class Block:
     saved: List[Held] = dataclasses.field(default_factory=list)
     #: The earlier blocks that it reads from.
     sources: Set[int] = dataclasses.field(default_factory=set)
+    #: The nearest of them, or of theirs, that have backward ops.
+    gradient_targets: Set[int] = dataclasses.field(default_factory=set)
 
 
 def blocks_of(step: Step) -> List[Block]:
@@ -44,6 +46,12 @@ def blocks_of(step: Step) -> List[Block]:
             original = re.sub(r"_recomputed\d*$", "", op.label) if op.recomputed else op.origin
             current = by_name.get(original, current)
             blocks[current].ops[phase].append(position)
+    for block in blocks:
+        for index in block.sources:
+            source = blocks[index]
+            block.gradient_targets |= (
+                {index} if source.ops[Phase.Backward] else source.gradient_targets
+            )
     for held in step.held:
         if held.role == "saved" and held.first in home:
             blocks[home[held.first]].saved.append(held)
@@ -63,16 +71,20 @@ def _on_data_path(step: Step) -> List[int]:
     ]
 
 
+def _equal_runs(names: Dict[int, str]) -> List[Tuple[str, List[int]]]:
+    return [(name, list(run)) for name, run in itertools.groupby(names, names.__getitem__)]
+
+
 def _runs(step: Step, positions: List[int]) -> List[Tuple[str, List[int]]]:
-    labels = {position: step.ops[position].label for position in positions}
-    if len(positions) <= MOST_BLOCKS:
-        return [(labels[position], [position]) for position in positions]
+    labels = {position: step.labels[step.ops[position]] for position in positions}
+    runs = _equal_runs(labels)
+    if len(runs) <= MOST_BLOCKS:
+        return runs
     scopes = {position: label.split("/")[:-1] for position, label in labels.items()}
     for depth in range(min(max(map(len, scopes.values())), 16), 0, -1):
-        modules = {position: "/".join(scope[:depth]) for position, scope in scopes.items()}
-        runs = [(name, list(run)) for name, run in itertools.groupby(positions, modules.get)]
+        runs = _equal_runs({position: "/".join(each[:depth]) for position, each in scopes.items()})
         if _FEWEST_MODULES <= len(runs) <= MOST_BLOCKS:
-            return [((name or "").strip("/") or "(top level)", run) for name, run in runs]
+            return [(name.strip("/") or "(top level)", run) for name, run in runs]
     length = -(-len(positions) // MOST_BLOCKS)
     chunks = [positions[start : start + length] for start in range(0, len(positions), length)]
     return [(f"up to {labels[chunk[-1]]}", chunk) for chunk in chunks]

@@ -1,7 +1,7 @@
 """Grows the backward pass of a model, and adds up what the step needs."""
 
 import math
-from typing import Dict, Iterable, List, Optional, Sequence
+from typing import Dict, Iterable, List, Optional, Sequence, Set
 
 from ..core import Activity, Phase, Tensor
 from ..errors import SelectionError, did_you_mean
@@ -60,10 +60,11 @@ def explain(
         stop_gradient=as_list(stop_gradient, "stop_gradient") or (),
         memory_budget=budget,
     )
+    own_names = {tensor.name for tensor in program.graph.tensors()}
     PassManager([GROW_GRADIENTS]).run(program)
     no_gradient = _without_gradient(program, targets)
     PassManager([SIMPLIFY, FIT_MEMORY]).run(program)
-    return _added_up(program, no_gradient, name, budget)
+    return _added_up(program, own_names, no_gradient, name, budget)
 
 
 def _is_one_scalar(tensors: Sequence[Tensor]) -> bool:
@@ -105,14 +106,18 @@ def _state_bytes(program: Program, optimizer: str) -> int:
 
 
 def _added_up(
-    program: Program, no_gradient: Dict[str, str], optimizer: str, budget: Optional[int]
+    program: Program,
+    own_names: Set[str],
+    no_gradient: Dict[str, str],
+    optimizer: str,
+    budget: Optional[int],
 ) -> Explanation:
     graph, costs = program.graph, Costs(program)
     if budget is None:  # Otherwise fitting it has warned.
         costs.warn_of_unsized()
     gradients = [graph.tensor(name) for name in program.derivatives["gradients"].values()]
     weights = [tensor for tensor in graph.inputs if tensor.name in program.weights]
-    step = Step(costs.model, gradients)
+    step = Step(costs.model, gradients, own_names)
     sized = [(each.tensor, each.bytes, each.role) for each in step.held]
     sized += [(tensor, _total_bytes([tensor]), "weight") for tensor in weights]
     sized.sort(key=lambda row: (-row[1], row[2] == "temporary"))
@@ -131,7 +136,7 @@ def _added_up(
             name.lower(): step.arithmetic_of(phase) for name, phase in Phase.__members__.items()
         },
         largest=[
-            LargeTensor(tensor.name, str(Value(tensor).type), size, role)
+            LargeTensor(tensor.name, str(Value(tensor).type), size, role, step.origin_of(tensor))
             for tensor, size, role in sized[:_LARGEST]
         ],
         no_gradient=no_gradient,

@@ -82,7 +82,7 @@ def draw_graph(step: Step, path: PathLike) -> None:
             canvas.write(x, -0.46, total, ha="center", color=_INK)
         for row, block in enumerate(blocks):
             _draw_row(canvas, step, block, row * _ROW)
-            _draw_edges(canvas, blocks, row)
+            _draw_edges(canvas, block, row)
 
 
 def _work(operations: float) -> str:
@@ -126,20 +126,19 @@ def _draw_row(canvas: Canvas, step: Step, block: Block, y: float) -> None:
         _arrow(canvas, (x + width / 2, y), (to - to_width / 2, y), colour)
 
 
-def _draw_edges(canvas: Canvas, blocks: List[Block], row: int) -> None:
-    for source in blocks[row].sources:
-        both = blocks[source].ops[Phase.Backward] and blocks[row].ops[Phase.Backward]
-        ends = [(_FORWARD, _BLUE, -1, source, row)]
-        ends += [(_BACKWARD, _PINK, 1, row, source)] if both else []
-        for (x, width), colour, side, start, end in ends:
-            y, to = start * _ROW, end * _ROW
-            if abs(end - start) == 1:
-                inset = _BOX / 2 * (end - start)
-                _arrow(canvas, (x, y + inset), (x, to - inset), colour)
-            else:
-                bulge = min(0.2 + 0.1 * abs(end - start), 1.2)
-                x += side * width / 2
-                _arrow(canvas, (x, y), (x, to), colour, bulge / abs(to - y))
+def _draw_edges(canvas: Canvas, block: Block, row: int) -> None:
+    edges = [(_FORWARD, _BLUE, -1, source, row) for source in block.sources]
+    if block.ops[Phase.Backward]:
+        edges += [(_BACKWARD, _PINK, 1, row, target) for target in block.gradient_targets]
+    for (x, width), colour, side, start, end in edges:
+        y, to = start * _ROW, end * _ROW
+        if abs(end - start) == 1:
+            inset = _BOX / 2 * (end - start)
+            _arrow(canvas, (x, y + inset), (x, to - inset), colour)
+        else:
+            bulge = min(0.2 + 0.1 * abs(end - start), 1.2)
+            x += side * width / 2
+            _arrow(canvas, (x, y), (x, to), colour, bulge / abs(to - y))
 
 
 def _arrow(

@@ -4,6 +4,8 @@ import dataclasses
 import os
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Union
 
+from rich.cells import cell_len
+
 from ..passes.memory.sizes import format_bytes
 from . import pictures
 from .step import Step
@@ -20,6 +22,8 @@ class LargeTensor(NamedTuple):
     bytes: int
     #: "weight", "gradient", "saved", "recomputed" or "temporary".
     role: str
+    #: For a tensor with a made-up name, the model's op that it serves. Otherwise empty.
+    origin: str
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -80,7 +84,10 @@ class Explanation:
             ("Total", self.total_bytes),
         ]
         work = [(k.capitalize(), format_count(v)) for k, v in self.arithmetic.items()]
-        largest = [(t.name, t.type, t.role, format_bytes(t.bytes)) for t in self.largest]
+        largest = [
+            (t.name + (t.origin and f" (for {t.origin})"), t.type, t.role, format_bytes(t.bytes))
+            for t in self.largest
+        ]
         sections = [
             _table("Memory (estimated)", [(name, format_bytes(size)) for name, size in sizes]),
             _table("Arithmetic (operations)", work),
@@ -106,10 +113,10 @@ class Explanation:
 
 def _table(title: str, rows: Sequence[Sequence[str]], numeric: bool = True) -> str:
     shown = [[printable(cell) for cell in row] for row in rows[:_MOST_ROWS]]
-    widths = [max(map(len, column)) for column in zip(*shown)]
+    widths = [max(map(cell_len, column)) for column in zip(*shown)]
     lines = [title] if rows else []
     for *cells, last in shown:
-        padded = [cell.ljust(width) for cell, width in zip(cells, widths)]
+        padded = [cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths)]
         lines.append("  " + "  ".join([*padded, last.rjust(widths[-1] if numeric else 0)]))
     if len(rows) > _MOST_ROWS:
         lines.append(f"  and {len(rows) - _MOST_ROWS} more")

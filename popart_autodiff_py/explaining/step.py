@@ -20,7 +20,10 @@ class Held(NamedTuple):
 
 
 class Step:
-    def __init__(self, model: MemoryModel, gradients: Collection[Tensor]) -> None:
+    def __init__(
+        self, model: MemoryModel, gradients: Collection[Tensor], own_names: Collection[str]
+    ) -> None:
+        """`own_names` are those of the forward model's tensors."""
         steps, buffers = model.profile()
         self.ops: List[Op] = [row[0] for row in steps]
         self.phases: List[Phase] = [row[1] for row in steps]
@@ -28,6 +31,9 @@ class Step:
         #: The bytes of activations while each op runs.
         self.live = np.array([row[3] for row in steps])
         self.positions: Dict[Op, int] = {op: position for position, op in enumerate(self.ops)}
+        self._own_names = own_names
+        #: For each forward op, the label of the model's op that it is, or is a part of.
+        self.labels = self._forward_labels()
         self.held = [
             Held(tensor, int(size), first, last, self._role(first, last))
             for tensor, size, first, last in buffers
@@ -37,6 +43,25 @@ class Step:
             first = self.positions[tensor.producer] if tensor.producer else 0
             size = bytes_of(Value(tensor).type) or 0
             self.held.append(Held(tensor, size, first, len(steps) - 1, "gradient"))
+
+    def _forward_labels(self) -> Dict[Op, str]:
+        labels: Dict[Op, str] = {}
+        for op, phase in zip(reversed(self.ops), reversed(self.phases)):
+            if phase != Phase.Forward:
+                continue
+            outputs = [tensor for tensor in op.outputs if tensor is not None]
+            is_own = any(tensor.name in self._own_names for tensor in outputs)
+            readers = (labels[each] for t in outputs for each in t.consumers if each in labels)
+            labels[op] = op.label if is_own else next(readers, op.label)
+        return labels
+
+    def origin_of(self, tensor: Tensor) -> str:
+        """The model's op that a tensor was added for, where its own name does not tell."""
+        op = tensor.producer
+        if op is None or op.recomputed or tensor.is_graph_output or tensor.name in self._own_names:
+            return ""
+        served = (label for each, label in self.labels.items() if each.label == op.origin)
+        return self.labels.get(op) or next(served, op.origin)
 
     def _role(self, first: int, last: int) -> str:
         if self.phases[first] == Phase.Recomputed:

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 import popart_autodiff_py as pad
 from popart_autodiff_py.cli import main
+from popart_autodiff_py.explaining.blocks import blocks_of
 from tests.passes.test_memory import ACTIVATION, peak_in_file_order, stack
 from tests.support.models import f32, parse
 
@@ -47,7 +48,7 @@ def test_the_bytes_are_those_worked_out_by_hand():
         "peak_activations": peak_in_file_order(pad.grad(mlp(), shapes={"n": 100})),
     }
     assert found.saved_bytes == 4 * 100 * 30
-    assert found.largest[0] == ("h", "float32[100, 30]", 12_000, "saved")
+    assert found.largest[0] == ("h", "float32[100, 30]", 12_000, "saved", "")
     assert found.arithmetic["forward"] == 2 * 100 * (20 * 30 + 30 * 5) + 100 * (30 + 5)
     assert found.arithmetic["backward"] >= 2 * 100 * (20 * 30 + 2 * 30 * 5)
     assert pad.explain(mlp(), shapes={"n": 100}, optimizer="SGD").bytes["optimizer_state"] == 0
@@ -59,7 +60,8 @@ def test_the_bytes_are_those_worked_out_by_hand():
         ("y = Conv<group=2>(x, w)", "1,4,5,5", (6, 2, 3, 3), 2 * 6 * 9 * 18),
         ("y = ConvTranspose(x, w)", "1,4,5,5", (4, 2, 3, 3), 2 * 100 * 18),
         ("y = Gemm<transA=1>(x, w)", "7,3", (7, 5), 2 * 3 * 5 * 7),
-        ('y = Einsum<equation="...ij,kj->...ik">(x, w)', "2,3,7", (5, 7), 2 * 2 * 3 * 5 * 7),
+        # Off the gradient's path an Einsum stays whole. The Mul adds one for each element.
+        ('e = Einsum<equation="...ij,...kj->...ik">(x, x) y = Mul(e, w)', "2,3,7", (3,), 15 * 18),
     ],
 )
 def test_products_count_two_operations_for_each_multiply_add(line, x, w, expected):
@@ -130,6 +132,39 @@ def test_names_stay_text_in_pictures_and_in_the_summary(tmp_path):
     assert "$h\\x1b[31m$" in str(found)
     found.draw_graph(tmp_path / "graph.png")
     assert (tmp_path / "graph.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_wide_characters_keep_the_columns_straight():
+    model = mlp()
+    model.graph.node[0].output[0] = model.graph.node[1].input[0] = "重み"
+    rows = [row for row in str(pad.explain(model, shapes={"n": 100})).split("\n") if "[" in row]
+    assert any("重み" in row for row in rows)
+    assert len({len(row) + 2 * ("重み" in row) for row in rows}) == 1
+
+
+def classifier():
+    return parse(
+        """g (float[50,4] x, int64[50] labels) => (float loss) {
+        a = MatMul(x, w)  b = Identity(a)  loss = SoftmaxCrossEntropyLoss(b, labels) }""",
+        w=ones(4, 30),
+    )
+
+
+def test_a_tensor_with_a_made_up_name_is_traced_to_the_models_op():
+    found = pad.explain(classifier())
+    origins = {each.name: each.origin for each in found.largest if each.bytes == 4 * 50 * 30}
+    assert origins.pop("a") == ""
+    assert set(origins.values()) == {"loss"}
+    assert "(for loss)" in str(found)
+
+
+def test_a_decomposed_op_is_one_block_and_the_gradient_passes_an_op_with_no_backward_work():
+    blocks = blocks_of(pad.explain(classifier())._step)
+    assert [(block.name, block.gradient_targets) for block in blocks] == [
+        ("a", set()),
+        ("b", {0}),
+        ("loss", {0}),
+    ]
 
 
 def test_a_large_graph_is_drawn_by_module(tmp_path):

@@ -206,13 +206,10 @@ def test_recomputation_survives_onnx_runtime_and_our_own_simplify(arguments, tmp
     assert_same_bits(fitted, pad.grad(stack()))
     count = op_types(fitted).count("Tanh")
     assert count > 12
+    originals = {f"t{i}" for i in range(1, 13)}
     for model in (fitted, pad.expand_gradient_ops(fitted)):
         graph = as_optimised_by_onnx_runtime(model, tmp_path).graph
-        again = [
-            n
-            for n in graph.node
-            if n.op_type == "Tanh" and not re.fullmatch(r"t\d\d?", n.output[0])
-        ]
+        again = [n for n in graph.node if n.op_type == "Tanh" and n.output[0] not in originals]
         assert op_types(onnx.helper.make_model(graph)).count("Tanh") == count
         assert len(again) == count - 12
         assert all("loss" in ancestors(graph, node) for node in again)
