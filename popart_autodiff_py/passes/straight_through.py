@@ -1,6 +1,6 @@
 """Lets gradients through QuantizeLinear and DequantizeLinear pairs, as if they did not round."""
 
-from typing import Tuple
+from typing import List, Optional, Tuple
 
 from .. import _core
 from ..errors import UnsupportedError
@@ -11,6 +11,7 @@ from ..rules.quantisation import spread
 from .manager import Pass
 from .program import Program
 
+_MOVES = ("Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _LARGEST_FLOATS = {
     "float4e2m1": 6,
     "float8e4m3fn": 448,
@@ -42,14 +43,32 @@ def _unrounded(quantize: OpView) -> Value:
     return ops.Where((level >= low) & (level <= high), x, 0) / scale
 
 
-def _with_gradient(op: OpView) -> Replacement:
-    source = op.x.tensor.producer
+def _in_steps(levels: Value) -> Optional[Value]:
+    """`_unrounded` of the QuantizeLinear before them, after what was done to its integers since."""
+    chain: List[OpView] = []
+    source = levels.tensor.producer
+    while source is not None and not source.domain and source.op_type in ("Clip", *_MOVES):
+        chain.append(OpView(source))
+        source = chain[-1].x.tensor.producer
     if source is None or (source.domain, source.op_type) != ("", "QuantizeLinear"):
         return None
     quantize = OpView(source)
     if not quantize.x.type.differentiable:
         return None
     steps = _unrounded(quantize)
+    for op in reversed(chain):
+        if op.op_type == "Clip":  # Exporters write a narrower integer so.
+            is_kept = ops.Equal(*(arrays.cast(each, types.INT32) for each in (op.x, op.y)))
+            steps = ops.Where(is_kept, steps, 0)
+        else:
+            (steps,) = ops(op.op_type, steps, *op.inputs[1:], **op.attrs)
+    return steps
+
+
+def _with_gradient(op: OpView) -> Replacement:
+    steps = _in_steps(op.x)
+    if steps is None:
+        return None
     held = ops.Identity(steps)
     held.tensor.stops_gradient = True
     nothing = (steps - held) * spread(op, arrays.cast(op.inputs[1], steps.dtype))

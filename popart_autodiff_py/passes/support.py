@@ -22,6 +22,8 @@ def support_of(key: Key, opset: int) -> str:
     domain, op_type = key
     if not domain and op_type in _SUPERSEDED:
         return f"as {_SUPERSEDED[op_type]}"
+    if domain == traits.GRAPHCORE and op_type.startswith("Bitwise"):  # Decomposed only to be run.
+        return NOT_DIFFERENTIABLE
     if key in registry.RULES:
         return "rule"
     if key in registry.DECOMPOSITIONS:
@@ -43,12 +45,8 @@ def _has_floats_at_both_ends(schema: Any) -> bool:
 
 def support_table() -> Dict[str, str]:
     standard = {("", each.name) for each in onnx.defs.get_all_schemas() if not each.domain}
-    others = {
-        key
-        for key in (*registry.RULES, *registry.DECOMPOSITIONS, *registry.NOT_DIFFERENTIABLE)
-        if key[0]
-    }
-    keys = sorted({*standard, *others, (traits.GRAPHCORE, "Call")})
+    ours = {*registry.RULES, *registry.DECOMPOSITIONS, *registry.NOT_DIFFERENTIABLE}
+    keys = sorted({*standard, *ours, (traits.GRAPHCORE, "Call")})
     opset = onnx.defs.onnx_opset_version()
     return {registry.spelled(key): support_of(key, opset) for key in keys}
 

@@ -68,13 +68,19 @@ def extremum(op: OpView, g: Value) -> Gradients:
     """Ties share the gradient equally."""
     if len(op.inputs) == 1:
         return g
-    hits = [is_extremum(x, op.y) for x in op.inputs]
+    wide = [arrays.widen(x) for x in op.inputs]
+    (best,) = ops(op.op_type, *wide)
+    hits = [is_extremum(x, best) for x in wide]
     share = g / arrays.add_all([arrays.cast(hit, g.dtype) for hit in hits])
     return [functools.partial(ops.Where, hit, share, 0) for hit in hits]
 
 
 def is_extremum(x: Value, extremum: Value) -> Value:
-    """A NaN is the extremum of whatever holds it."""
+    """A NaN is the extremum of whatever holds it.
+
+    Find `extremum` again from this very `x`, widened. The op's own output may equal no element: a
+    runtime rounds half precision where it likes, and may fuse a recomputed `x` in another way.
+    """
     return ops.Equal(x, extremum) | ~ops.Equal(x, x)
 
 

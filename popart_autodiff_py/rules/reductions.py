@@ -4,7 +4,7 @@ import functools
 from typing import Callable, Dict, List, Optional
 
 from ..ir import arrays
-from ..ir.builder import Value, ops
+from ..ir.builder import Size, Value, ops
 from ..ir.op_view import OpView, Replacement
 from .applying import Gradients
 from .arithmetic import is_extremum
@@ -45,10 +45,13 @@ class _Reduction:
         return ops(op_type, value, self._given, keepdims=1, noop_with_empty_axes=noop)[0]
 
     def count(self, dtype: int) -> Value:
+        """At least 1, or forward mode would make a NaN of an empty axis."""
         x = self._op.x
         if self.axes is None:
-            return arrays.cast(ops.Size(x) // ops.Max(ops.Size(self._op.y), 1), dtype)
-        return arrays.scalar(arrays.product(x.dim(axis) for axis in self.axes), dtype)
+            count: Size = ops.Size(x) // ops.Max(ops.Size(self._op.y), 1)
+        else:
+            count = arrays.product(x.dim(axis) for axis in self.axes)
+        return arrays.scalar(max(count, 1) if isinstance(count, int) else ops.Max(count, 1), dtype)
 
 
 _OF_ONE_ELEMENT: Dict[str, Callable[[Value], Value]] = {
@@ -111,9 +114,10 @@ def reduce_log_sum_exp(op: OpView, g: Value) -> Gradients:
 @rule("ReduceMax", "ReduceMin")
 def reduce_extremum(op: OpView, g: Value) -> Gradients:
     """Ties share the gradient equally."""
-    reduction, wide = _Reduction(op), arrays.widen(g)
-    hits = is_extremum(op.x, reduction.kept(op.y))
-    share = reduction.kept(wide) / reduction.again("ReduceSum", arrays.cast(hits, wide.dtype))
+    reduction, x = _Reduction(op), arrays.widen(op.x)
+    hits = is_extremum(x, reduction.again(op.op_type, x))
+    count = ops.Max(reduction.again("ReduceSum", arrays.cast(hits, x.dtype)), 1)
+    share = reduction.kept(arrays.widen(g)) / count
     return ops.Where(hits, arrays.cast(share, g.dtype), 0)
 
 

@@ -1,5 +1,6 @@
 """Pooling over regions of interest. Points are (region, bin row, bin column, row, column)."""
 
+import math
 from typing import List, Tuple
 
 from ..ir import arrays, types
@@ -100,12 +101,11 @@ def max_roi_pool(op: OpView, g: Value) -> Gradients:
     bins = [regions, *op.attrs["pooled_shape"]]
     sizes = [*bins, arrays.product(pixel.dims[3:])]
     values = ops.Gather(pixel_rows(x), arrays.reshape(image * height * width + pixel, sizes))
-    best = ops.Unsqueeze(arrays.move_axis(arrays.widen(op.y), 1, -1), [3])
-    is_best = ops.Equal(values, best) & arrays.reshape(has_row & has_column, [*sizes, 1])
-    is_best = arrays.cast(is_best, x.dtype)
-    first = ops.ArgMax(is_best, axis=3, keepdims=0)
+    is_in_bin = arrays.reshape(has_row & has_column, [*sizes, 1])
+    values = ops.Where(is_in_bin, values, -math.inf)
+    first = ops.ArgMax(values, axis=3, keepdims=0)
     plane = ops.Squeeze(image, [4]) * channels + arrays.arange(channels)
     taken = plane * height * width + ops.GatherElements(arrays.reshape(pixel, sizes), first, axis=3)
-    is_found = ops.ReduceMax(is_best, [3], keepdims=0) > 0
+    is_found = ops.ReduceMax(values, [3], keepdims=0) > -math.inf
     kept = ops.Where(is_found, arrays.move_axis(g, 1, -1), 0)
     return lambda: scatter_to_positions(kept, taken, op.x), None

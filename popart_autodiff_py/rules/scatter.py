@@ -105,7 +105,9 @@ def _of_product(op: OpView, g: Value, places: _Places) -> Gradients:
 
 def _of_extremum(op: OpView, g: Value, places: _Places) -> Gradients:
     """Ties share the gradient equally."""
-    kept, won = is_extremum(op.x, op.y), is_extremum(op.inputs[2], places.read(op.y))
+    x, updates = arrays.widen(op.x), arrays.widen(op.inputs[2])
+    best = places.write(x, updates, op.attrs["reduction"])
+    kept, won = is_extremum(x, best), is_extremum(updates, places.read(best))
     share = g / places.write(arrays.cast(kept, g.dtype), arrays.cast(won, g.dtype), "add")
     return ops.Where(kept, share, 0), ops.Where(won, places.read(share), 0)
 

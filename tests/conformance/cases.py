@@ -151,3 +151,16 @@ def with_constants(case, fed):
             model.graph.initializer.append(numpy_helper.from_array(feeds.pop(each.name), each.name))
             model.graph.input.remove(each)
     return case._replace(model=model, feeds=feeds)
+
+
+def with_symbols(case):
+    """The case with a name of its own for each size of a float input."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for each in model.graph.input:
+        sizes = each.type.tensor_type.shape.dim if each.name in float_names(case.feeds) else ()
+        for axis, size in enumerate(sizes):
+            size.dim_param = f"{each.name}_{axis}"
+    for each in model.graph.output:
+        for size in each.type.tensor_type.shape.dim:
+            size.Clear()
+    return case._replace(model=model)

@@ -93,6 +93,7 @@ def _held_to(evidence, case, rules):
     variants = {"as shipped": case}
     if len(case.feeds) > 1:
         variants["with constants"] = cases.with_constants(case, next(iter(evidence.probes)))
+    variants["with symbolic sizes"] = cases.with_symbols(case)
     for title, variant in variants.items():
         try:
             fault = _fault(variant, evidence, rules)

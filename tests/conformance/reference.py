@@ -44,7 +44,13 @@ def references(case, outputs, tolerance):
         name, make, *rest = makers[index]
         try:
             reference = Reference(name, make(), *rest)
-            return reference if agree(_call(reference, case.feeds), outputs, tolerance) else None
+            found = _call(reference, case.feeds)
+            # Some outputs are float32 whatever the inputs are, too coarse for a short step.
+            dtypes = {
+                leaf.dtype.type for name in float_names(found) for leaf in leaves(found[name])
+            }
+            is_coarse = reference.dtype == np.float64 and np.float32 in dtypes
+            return reference if agree(found, outputs, tolerance) and not is_coarse else None
         except Exception:  # It lacks the op or the type. Neither runtime's errors share a base.
             return None
 

@@ -53,6 +53,20 @@ def test_it_is_pytorchs_for_the_scale_too():
     assert_close(found["scale_grad"], scale.grad[0])
 
 
+def test_the_integers_may_be_clipped_and_moved_on_the_way():
+    model = parse(
+        """g (float[2, 4] x) => (float[4, 2] y) {
+            q = QuantizeLinear(x, scale, zero)  c = Clip(q, low, high)  t = Transpose(c)
+            y = DequantizeLinear(t, scale, zero)
+        }""",
+        scale=f32(0.5),
+        **{name: np.int8(value) for name, value in (("zero", 0), ("low", -7), ("high", 62))},
+    )
+    derived = checked(pad.vjp(model, wrt="x", straight_through=True))
+    found = run(derived, {"x": X, "y_grad": G.T.copy()})
+    assert_close(found["x_grad"], G * [[0, 0, 1, 0], [0, 1, 1, 0]])
+
+
 def test_without_it_the_error_offers_it():
     with pytest.raises(pad.AutodiffError, match="straight_through"):
         pad.vjp(pair(0.5, np.int8(0)), wrt="x")

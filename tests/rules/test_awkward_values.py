@@ -82,3 +82,11 @@ def test_an_embedding_adds_every_repeat_on_several_threads(op_type, shape, dtype
     for _ in range(20):
         found = session.run(feeds, "e_grad")["e_grad"]
         assert (found == [[0], [6144], [2048]]).all()
+
+
+@pytest.mark.parametrize("op_type", ["ReduceMean", "ReduceMax"])
+@pytest.mark.parametrize("size", ["0", "n"])
+def test_reducing_an_empty_axis_gives_a_tangent_of_zero(op_type, size):
+    model = parse(f"g (float[2, {size}] x) => (float[2, 1] y) {{ y = {op_type}(x, a) }}", a=[1])
+    empty = np.zeros((2, 0), np.float32)
+    assert_close(run(pad.jvp(model), {"x": empty, "x_tangent": empty})["y_tangent"], [[0], [0]])

@@ -151,3 +151,32 @@ def test_a_long_sum_does_not_stall_in_float16(step, shape):
     )
     derived, ones = pad.vjp(model, wrt="w"), np.ones((4096, 1), np.float16)
     assert run(derived, {"x": ones, "y_grad": ones})["w_grad"].item() == 4096
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "ReduceMax(h)",
+        "Max(h, n)",
+        "MaxPool<kernel_shape = [1, 2]>(h)",
+        "MaxRoiPool<pooled_shape = [1, 1]>(h, region)",
+        'ScatterElements<reduction = "max", axis = 3>(h, places, n)',
+    ],
+)
+def test_a_maximum_is_found_wherever_the_runtime_rounds(step):
+    """Between ops that it runs in float32, ONNX Runtime does not round to float16 at all."""
+    model = parse(
+        f"""g (float16[1, 1, 1, 2] x) => (float16 y) {{
+            h = Mul(x, k)  n = Neg(h)  best = {step}  y = ReduceMax<keepdims = 0>(best) }}""",
+        k=np.float16(1.1),
+        region=np.array([[0, 0, 0, 1, 0]], np.float16),
+        places=[[[[0, 1]]]],
+    )
+    feeds = {"x": np.array([[[[0.3, 0.7]]]], np.float16)}
+    assert run(pad.grad(model, wrt="x"), feeds)["x_grad"].ravel().tolist() == [0, np.float16(1.1)]
+
+
+def test_a_product_of_float64_batches_survives_the_optimiser():
+    model = parse("g (double[2, 3, 3] x) => (double[2, 3, 3] y) { y = MatMul(x, x) }")
+    ones = np.ones((2, 3, 3))
+    assert (run(pad.vjp(model), {"x": ones, "y_grad": ones})["x_grad"] == 6).all()

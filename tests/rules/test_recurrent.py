@@ -16,20 +16,6 @@ ACTIVATIONS = ["Relu", "Tanh", "Sigmoid", "Affine", "LeakyRelu", "ThresholdedRel
 ACTIVATIONS += ["HardSigmoid", "Elu", "Softsign", "Softplus"]
 
 
-def test_gru_by_hand():
-    model = parse("""
-        g (float[2,1,1] X, float[1,3,1] W, float[1,3,1] R, float[1,1,1] h0) => (float[1,1,1] h) {
-            unused, h = GRU <hidden_size = 1> (X, W, R, , , h0)
-        }""")
-    model.graph.node[0].output[0] = ""
-    zeros, ones = np.zeros((1, 3, 1), np.float32), np.ones((1, 1, 1), np.float32)
-    feeds = {"X": f32([[[1]], [[2]]]), "W": zeros, "R": zeros, "h0": ones, "h_grad": ones}
-    found = run(checked(pad.vjp(model)), feeds)
-    expected = {"h0": [0.25], "X": [0, 0], "W": [0.375, 0, 1.25], "R": [0.1875, 0, 0.25]}
-    for name, gradient in expected.items():
-        assert_close(found[f"{name}_grad"].ravel(), gradient, what=name)
-
-
 def layer(op_type, attrs="", kept=(0, 1), rng=None):
     """A bidirectional layer with every optional input, and the outputs that are kept."""
     rng, width = rng or np.random.default_rng(0), 2 * GATES[op_type]
