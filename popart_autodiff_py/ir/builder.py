@@ -116,6 +116,9 @@ class Value:
     def __neg__(self) -> "Value":
         return emit("Neg", (self,))[0]
 
+    def __matmul__(self, other: Any) -> "Value":
+        return emit("MatMul", (_unfused(self), _unfused(other)))[0]
+
     def __invert__(self) -> "Value":
         return emit("Not", (self,))[0]
 
@@ -124,13 +127,22 @@ class Value:
     __mul__, __rmul__ = _binary("Mul"), _binary("Mul", True)
     __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", True)
     __pow__, __rpow__ = _binary("Pow"), _binary("Pow", True)
-    __matmul__, __rmatmul__ = _binary("MatMul"), _binary("MatMul", True)
+    __rmatmul__ = _binary("MatMul", True)
     #: For sizes and other integers that are not negative: ONNX rounds towards zero.
     __floordiv__, __rfloordiv__ = _binary("Div"), _binary("Div", True)
     __mod__, __rmod__ = _binary("Mod"), _binary("Mod", True)
     __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
     __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
     __and__, __or__ = _binary("And"), _binary("Or")
+
+
+def _unfused(factor: Any) -> Any:
+    """ONNX Runtime 1.19 fuses a Transpose and a MatMul into an op that it lacks in float64."""
+    if isinstance(factor, Value) and factor.type.dtype == types.DOUBLE:
+        producer = factor.tensor.producer
+        if producer is not None and producer.op_type == "Transpose":
+            return emit("Sum", (factor,))[0]
+    return factor
 
 
 #: A dimension to compute with.
