@@ -17,7 +17,9 @@ namespace {
 constexpr std::size_t kBlock = 1 << 16;
 /// With less to do, starting a thread costs more than it saves.
 constexpr std::size_t kBlocksPerThread = 4;
-constexpr std::size_t kLanes = 32;
+/// A sum reads this many places of a block at once: one core fetches a single stream too slowly.
+constexpr std::size_t kStreams = 4;
+constexpr std::size_t kLanes = 16;
 
 #if defined(__GNUC__) && defined(__x86_64__)
 template <typename Loop>
@@ -68,12 +70,16 @@ T flushed(T moment) {
 
 template <typename T>
 double block_squares(const T* values, std::size_t size) {
-  std::array<T, kLanes> sums{};
-  std::size_t at = 0;
-  for (; at + kLanes <= size; at += kLanes) {
-    for (std::size_t k = 0; k < kLanes; ++k) sums[k] += values[at + k] * values[at + k];
+  std::array<T, kStreams * kLanes> sums{};
+  const std::size_t length = size / sums.size() * kLanes;
+  for (std::size_t at = 0; at < length; at += kLanes) {
+    for (std::size_t stream = 0; stream < kStreams; ++stream) {
+      const T* part = values + stream * length + at;
+#pragma GCC unroll 1  // Unrolled first, it is vectorised along the wrong loop.
+      for (std::size_t k = 0; k < kLanes; ++k) sums[stream * kLanes + k] += part[k] * part[k];
+    }
   }
-  for (std::size_t k = 0; at + k < size; ++k) sums[k] += values[at + k] * values[at + k];
+  for (std::size_t k = kStreams * length; k < size; ++k) sums[0] += values[k] * values[k];
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ipu_tests.schedules import schedule_of
 from popart_autodiff_py.training import AdamW
 from popart_autodiff_py.training.ipu import lowered_step
 from tests.training.samples import LOSS, assert_same_weights, labelled, layered, trainer
@@ -28,19 +29,6 @@ def with_eager_updates(model):
                 if attribute.name == "__schedule_priority":
                     attribute.f = 1e30
     return proto
-
-
-def schedule_of(session):
-    """Each op's type, inputs, outputs and overwritten inputs, in the order that PopART runs."""
-    return [
-        (
-            op.opType(),
-            [tensor.id for tensor in op.getInputTensors()],
-            [tensor.id for tensor in op.getOutputTensors()],
-            [tensor.id for slot, tensor in op.getInputIndexMap().items() if op.modifiesIndex(slot)],
-        )
-        for op in session.getIr().getMainGraph().getOpSchedule()
-    ]
 
 
 def hazards(schedule, variables):

@@ -14,7 +14,7 @@ def out_of_memory_message(session: Any, error: Any) -> str:
         lines.append("Its largest tensors:")
         lines += [f"  {size / 2**20:10.2f} MiB  {name}  {type}" for size, name, type in largest]
     lines.append(
-        "Use a smaller batch or float16, recompute more (see `stitch`), "
+        "Use a smaller batch or float16, recompute more (`memory_budget`), "
         "or spread the ops over several IPUs with `__ipu_number`."
     )
     profile = error.getProfilePath()

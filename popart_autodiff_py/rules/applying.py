@@ -17,13 +17,15 @@ def apply_rule(
     rule: Rule, op: OpView, gradients: Sequence[Optional[Value]]
 ) -> List[Optional[Value]]:
     """One gradient for each of the op's inputs; None for those that are zero or not wanted."""
+    if all(map(_is_nothing, gradients)):
+        return [None] * len(op.inputs)
     returned = rule.function(op, *gradients)
     results = returned if isinstance(returned, (tuple, list)) else (returned,)
     if len(results) != len(op.inputs):
         _check_count(op, results)
     edges: List[Optional[Value]] = [None] * len(op.inputs)
     for slot, (result, x) in enumerate(zip(results, op.inputs)):
-        if not op.wants(slot):
+        if not op.wants(slot) or _is_nothing(x):
             continue
         edge = result() if callable(result) else result
         if edge is None:
@@ -42,6 +44,11 @@ def apply_rule(
             )
         edges[slot] = edge
     return edges
+
+
+def _is_nothing(value: Optional[Value]) -> bool:
+    """ONNX Runtime 1.19 takes a product with an empty constant for its other factor, or fails."""
+    return value is None or (0 in (value.type.shape or ()) and not value.type.containers)
 
 
 def _check_count(op: OpView, results: Sequence[Any]) -> None:

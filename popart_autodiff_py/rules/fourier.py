@@ -38,7 +38,11 @@ def dft(op: OpView, g: Value) -> Gradients:
         count = _size(g, axis)
         found = _transform(op, wide, axis) / arrays.cast(count, wide.dtype)
         if op.attrs["onesided"]:
-            found = found * _multiplicities(count, axis, found)
+            counts = _multiplicities(count, found.dtype)
+            if length is not None:
+                counts = _as_the_runtime_counts(op, counts, count, _size(x, axis))
+            shape = ops.Where(ops.Equal(arrays.arange(x.rank), axis), count, 1)
+            found = found * ops.Reshape(counts, shape)
     else:
         count = _size(x, axis) if length is None else arrays.scalar(length)
         found = _transform(op, _resized(wide, axis, count), axis, inverse=True)
@@ -47,12 +51,25 @@ def dft(op: OpView, g: Value) -> Gradients:
     return arrays.cast(found, g.dtype)
 
 
-def _multiplicities(count: Value, axis: Value, like: Value) -> Value:
+def _multiplicities(count: Value, dtype: int) -> Value:
     """How often each bin of a one-sided spectrum is in the whole: it stands for its mirror too."""
     bins = arrays.arange(count)
     own, mirror = bins * 2 <= count, (bins * 2 < count) & (bins > 0)
-    shape = ops.Where(ops.Equal(arrays.arange(like.rank), axis), count, 1)
-    return ops.Reshape(arrays.cast(own, like.dtype) + arrays.cast(mirror, like.dtype), shape)
+    return arrays.cast(own, dtype) + arrays.cast(mirror, dtype)
+
+
+def _as_the_runtime_counts(op: OpView, counts: Value, count: Value, given: Value) -> Value:
+    """ONNX Runtime may not mirror the last bin of a spectrum that is too short, so ask the op."""
+    is_short = given * 2 <= count
+    if is_short.type.content == (False,):
+        return counts
+    is_last = ops.Equal(arrays.arange(given), given - 1)
+    spectrum = arrays.pad_axis(
+        arrays.unsqueeze(arrays.cast(is_last, counts.dtype), [0, 2]), 2, 0, 1
+    )
+    signal = ops.DFT(spectrum, count, inverse=1, onesided=1)
+    last = ops.Round(ops.Gather(ops.Reshape(signal, [-1]), 0) * arrays.cast(count, counts.dtype))
+    return ops.Where(ops.Equal(arrays.arange(count), given - 1), last, counts)
 
 
 @decomposition("STFT")

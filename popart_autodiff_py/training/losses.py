@@ -25,7 +25,8 @@ class Loss:
         function: "cross_entropy", "binary_cross_entropy", "mse" or "l1"; or a function of the
             outputs and the target, written as a rule is, whose result is averaged; or None where
             `output` is a loss already.
-        output: the name of a tensor of the model. A function may take several.
+        output: the name of a tensor of the model. A function may take several, of which the
+            first is a float.
         target: the key of the labels or targets in the data.
         weight: what the term is multiplied by.
         ignore_index: for cross-entropy, the label that does not count.

@@ -72,7 +72,14 @@ class Terms:
 
     def _outputs_of(self, loss: Loss) -> List[Value]:
         names = selection.as_list(loss.output, "the output of a loss") or []
-        found = selection.matching(self._graph, names, "the loss", self._graph.outputs)
+        found = selection.matching(self._graph, names[:1], "the loss", self._graph.outputs)
+        for name in names[1:]:  # These need have no gradient, as an attention mask has none.
+            exact = self._graph.find(name)
+            found += (
+                [exact]
+                if exact
+                else selection.matching(self._graph, [name], "the loss", self._graph.outputs)
+            )
         if len(found) > 1 and not callable(loss.function):
             raise SelectionError(f"the loss names '{loss.output}', which matches several tensors")
         return list(map(Value, found))

@@ -5,6 +5,7 @@ import pytest
 
 import popart_autodiff_py as pad
 from tests.rules.table import NEWEST_OPSET
+from tests.rules.table.windows import IS_OLD_RUNTIME
 from tests.support import differences
 from tests.support.derivatives import assert_derivatives, normal
 from tests.support.models import assert_close, f32, parse, run
@@ -89,4 +90,15 @@ def test_an_embedding_adds_every_repeat_on_several_threads(op_type, shape, dtype
 def test_reducing_an_empty_axis_gives_a_tangent_of_zero(op_type, size):
     model = parse(f"g (float[2, {size}] x) => (float[2, 1] y) {{ y = {op_type}(x, a) }}", a=[1])
     empty = np.zeros((2, 0), np.float32)
+    if IS_OLD_RUNTIME and op_type == "ReduceMax":
+        pytest.skip("this ONNX Runtime has no maximum of nothing")
     assert_close(run(pad.jvp(model), {"x": empty, "x_tangent": empty})["y_tangent"], [[0], [0]])
+
+
+@pytest.mark.skipif(IS_OLD_RUNTIME, reason="it has no inverse of a one-sided transform")
+@pytest.mark.parametrize("size", ["3", "n"])
+@pytest.mark.parametrize("length", [4, 6, 7])
+def test_inverting_a_one_sided_spectrum_that_may_be_too_short(size, length):
+    text = f"""g (double[2, {size}, 2] x) => (double[2, {length}, 1] y) {{
+        y = DFT<inverse = 1, onesided = 1>(x, length) }}"""
+    assert_derivatives(parse(text, length=length), normal(0, x=(2, 3, 2)), strategies=_KEEPING)

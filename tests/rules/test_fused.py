@@ -7,7 +7,18 @@ from onnx import helper
 import popart_autodiff_py as pad
 from tests.rules.table import NEWEST_OPSET, attention, fused
 from tests.rules.table.case import case, x
+from tests.rules.table.windows import IS_OLD_RUNTIME
 from tests.support.models import assert_close, run
+
+
+def _is_newer_form(row):
+    """ONNX Runtime 1.19 leaves these outputs unset, ignores this bias and does not broadcast that."""
+    if row.op_type == "SkipLayerNormalization":
+        return row.outputs > 1
+    if row.op_type == "SkipSimplifiedLayerNormalization":
+        return "x3" in row.values
+    bias = row.values.get("x5") if row.op_type == "Attention" else None
+    return bias is not None and len(bias) < len(row.values["x0"])
 
 
 @pytest.mark.parametrize(
@@ -16,6 +27,8 @@ from tests.support.models import assert_close, run
 def test_the_reference_is_what_onnx_runtime_computes(row):
     if row in attention.WITH_SMALL_MASKS:
         pytest.skip("ONNX Runtime takes only a mask with a row for each query, at full length")
+    if IS_OLD_RUNTIME and _is_newer_form(row):
+        pytest.skip("this ONNX Runtime computes something else for this form")
     found = run(row.model(), row.feeds())
     for name, expected in row.expected.items():
         assert_close(found[name], expected, what=name)

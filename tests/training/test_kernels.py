@@ -13,7 +13,7 @@ FACTOR, LR, DECAY, MOMENTUM, BETA2, EPS, COUNT = 0.3, 0.1, 0.2, 0.8, 0.95, 1e-3,
 
 def state(dtype, size=SIZE):
     w, g, m, v = np.random.default_rng(0).uniform(-1, 1, (4, size)).astype(dtype)
-    return w, g, m, v * v
+    return w, g, m, (m * m + v * v) / 2  # No run has a large first moment and no second.
 
 
 def apply(kind, w, g, m, v, threads=1):

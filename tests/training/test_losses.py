@@ -148,3 +148,14 @@ def test_bad_losses(loss, message):
 def test_bad_settings(make, message):
     with pytest.raises(pad.AutodiffError, match=message):
         make()
+
+
+def test_own_loss_reads_an_integer_input_of_the_model():
+    model = parse(
+        """g (float[n, 2] x, int64[n, 2] mask) => (float[n, 2] y) { y = Mul(x, w) }""",
+        w=np.ones(2, np.float32),
+    )
+    loss = Loss(lambda y, mask: y * pad.ops.CastLike(mask, y), ["y", "mask"])
+    training = trainer(model, loss, SGD(1))
+    assert training.step({"x": [[4, 6]], "mask": [[1, 0]]}) == 2
+    assert training.weights["w"].tolist() == [-1, 1]

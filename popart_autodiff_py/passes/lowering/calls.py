@@ -103,7 +103,8 @@ class CallLowering:
         trips = min(max(int(trips), 0), _MOST_TRIPS)
         starts = True if condition is None else known(condition)
         carried = [value.type.without_content() for value in initial]
-        if trips and (starts is None or starts) and all(map(_is_plain, carried)):
+        is_plain = all(map(_is_plain, carried)) and not any(v.type.containers for v in captures)
+        if trips and (starts is None or starts) and is_plain:
             shapes = [() if not Value(t).type.shape else (1,) for t in graph.inputs[:2]]
             own = [TensorType(types.INT64, shapes[0]), TensorType(types.BOOL, shapes[1], (True,))]
             body = self._body(op.op, graph, own + carried, captures)

@@ -74,6 +74,10 @@ class Constants:
             )
         return self._is_constant[tensor]
 
+    def reconsider(self, tensor: Tensor) -> None:
+        if not self._is_constant.get(tensor, True):
+            del self._is_constant[tensor]
+
     def array(self, tensor: Tensor) -> Optional[np.ndarray]:
         if not self.is_constant(tensor):
             return None
@@ -153,6 +157,12 @@ def size_of(value: Value) -> int:
 
 def is_known(value: Value) -> bool:
     return _current.get().is_constant(value.tensor)
+
+
+def reconsider(op: Op) -> None:
+    """An output that a rewrite has given a new op may have become a constant."""
+    for tensor in filter(None, op.outputs):
+        _current.get().reconsider(tensor)
 
 
 def known(value: Optional[Value]) -> Optional[np.ndarray]:

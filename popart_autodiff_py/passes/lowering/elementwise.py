@@ -32,6 +32,11 @@ def _cast(op: OpView) -> Replacement:
     return ~ops.Equal(op.x, 0) if op.attrs["to"] == types.BOOL else None
 
 
+@lowers("BitCast")
+def _bit_cast(op: OpView) -> Replacement:
+    return op.x if op.attrs["to"] == op.x.dtype else None
+
+
 @lowers("GreaterOrEqual", "LessOrEqual")
 def _or_equal(op: OpView) -> Replacement:
     large, small = op.inputs if op.op_type == "GreaterOrEqual" else op.inputs[::-1]
@@ -129,8 +134,8 @@ def _gelu(op: OpView) -> Replacement:
     return graphcore_like(op.y, "Gelu" if op.attrs["approximate"] == "tanh" else "GeluErf", op.x)
 
 
-@lowers("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
-def _bitwise(op: OpView) -> Replacement:
+@lowers("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "Expm1", "Log1p")
+def _graphcore_namesake(op: OpView) -> Replacement:
     return graphcore_like(op.y, op.op_type, *op.inputs)
 
 

@@ -75,12 +75,23 @@ def _agree_off_axis(x: Value, indices: Value, axis: int) -> bool:
     return all(x.shape[each] == indices.shape[each] for each in range(x.rank) if each != axis)
 
 
+def _mean(x: Value, indices: Value, updates: Value, axis: int) -> Value:
+    """The old value counts as one of its group, and integers round down."""
+    total, count = (
+        ops.ScatterElements(into, indices, added, axis=axis, reduction="add")
+        for into, added in ((x, updates), (arrays.full_like(x, 1), arrays.full_like(updates, 1)))
+    )
+    return (total if x.dtype in types.FLOAT_TYPES else total - total % count) / count
+
+
 @lowers("ScatterElements")
 def _scatter_elements(op: OpView) -> Replacement:
     x, indices, updates = op.inputs
     axis, reduction = op.attrs["axis"] % x.rank, op.attrs["reduction"]
     if is_empty(updates.type):
         return x
+    if reduction == "mean":
+        return arrays.cast(_mean(arrays.widen(x), indices, arrays.widen(updates), axis), x.dtype)
     if x.dtype == types.BOOL:
         numbers = [arrays.cast(each, types.INT32) for each in (x, updates)]
         return ops.ScatterElements(numbers[0], indices, numbers[1], **op.attrs) > 0
@@ -130,6 +141,18 @@ def _scatter_nd(op: OpView) -> Replacement:
     rows = ops.Expand(ops.Unsqueeze(_rows(x, indices, 0), [1]), list(updates.shape))
     table = ops.ScatterElements(_as_matrix(x, indices.shape[-1]), rows, updates, **op.attrs)
     return arrays.reshape(table, x.shape)
+
+
+@lowers("TensorScatter")
+def _tensor_scatter(op: OpView) -> Replacement:
+    cache, update = op.inputs[:2]
+    axis = op.attrs["axis"] % cache.rank
+    places = _positions(update.shape, axis)
+    if op.input(2) is not None:
+        places = places + arrays.along(op.inputs[2], 0, cache.rank)
+    if op.attrs["mode"] == "circular":
+        places = places % cache.shape[axis]
+    return ops.ScatterElements(cache, ops.Expand(places, list(update.shape)), update, axis=axis)
 
 
 @lowers("Compress")

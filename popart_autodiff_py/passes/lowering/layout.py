@@ -60,6 +60,20 @@ def _trilu(op: OpView) -> Replacement:
     return ops.Where(diagonal >= k if op.attrs["upper"] else diagonal <= k, op.x, 0)
 
 
+@lowers("SpaceToDepth")
+def _space_to_depth(op: OpView) -> Replacement:
+    """At opset 11 it has only the order DCR."""
+    if op.attrs.get("mode", "DCR") == "DCR":
+        return None
+    (batch, channels, *_), (*_, rows, columns), block = (
+        op.x.shape,
+        op.y.shape,
+        op.attrs["blocksize"],
+    )
+    blocks = arrays.reshape(op.x, [batch * channels, rows, block, columns, block])
+    return arrays.reshape(arrays.transpose(blocks, [0, 2, 4, 1, 3]), op.y.shape)
+
+
 @lowers("Concat")
 def _concat(op: OpView) -> Replacement:
     """PopART deletes an empty constant and renumbers the inputs after it."""

@@ -57,6 +57,7 @@ class Legaliser:
             if depth > _MOST_REWRITES:
                 raise UnsupportedError("its rewrites do not end")
             self._retype(op)
+            constants.reconsider(op)
             applied = self._rewrite(op, is_final)
             if applied is None:
                 self._check(op)

@@ -125,6 +125,8 @@ def _indices(node: Node) -> Iterator[str]:
 def _scatter_reduce(node: Node) -> Iterator[str]:
     if node.attrs.get("axis_size", 0) < 1:
         yield "it needs an axis_size of 1 or more"
+    if node.attrs.get("reduction", b"sum").lower() not in (b"sum", b"max", b"min", b"mul", b"none"):
+        yield "its reduction must be sum, max, min, mul or none"
     if (node.numbers(1) < 0).any():
         yield "negative indices are taken for unsigned ones"
     source, indices = node.input(0).shape, node.input(1).shape

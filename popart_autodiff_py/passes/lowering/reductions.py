@@ -1,7 +1,7 @@
 """Reductions, scans along an axis, and matrix products."""
 
 import itertools
-from typing import List
+from typing import Callable, List
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ...ir.builder import Value, constant, emit, ops
 from ...ir.op_view import OpView, Replacement
 from .constants import is_empty, required
 from .elementwise import is_float
-from .table import KEPT, adjusts, lowers
+from .table import KEPT, adjusts, graphcore_like, lowers
 
 REDUCTIONS = tuple(sorted(name for name in KEPT if name.startswith("Reduce")))
 #: PopART's CumSum multiplies by a square matrix of the axis's length.
@@ -67,23 +67,48 @@ def _top_k(op: OpView) -> Replacement:
     return emit("TopK", (op.x, [int(required(op.inputs[1], "k").item())]), 2, **attrs)
 
 
-@adjusts("CumSum")
-def _cumulative_sum(op: OpView) -> Replacement:
-    x = op.x
-    axis = int(required(op.inputs[1], "axis").item()) % x.rank
-    size = x.shape[axis]
-    if x.dtype == types.FLOAT and size <= _LONGEST_NATIVE_SUM:
-        return ops.CumSum(x, constant(axis, types.INT32), **op.attrs)
+def _prefixes(
+    op: OpView, axis: int, combine: Callable[[Value, Value], Value], neutral: float
+) -> Value:
+    """A cumulative op, in steps that each double how far back an element reaches."""
+    axis %= op.x.rank
+    size = op.x.shape[axis]
 
     def shifted(value: Value, by: int) -> Value:
-        if op.attrs["reverse"]:
-            return arrays.pad_axis(arrays.slice_axis(value, axis, by, size), axis, 0, by)
-        return arrays.pad_axis(arrays.slice_axis(value, axis, 0, size - by), axis, by, 0)
+        pads = [-by, by] if op.attrs.get("reverse") else [by, -by]
+        return ops.Pad(value, pads, constant(neutral, value.dtype), [axis])
 
-    total = arrays.widen(shifted(x, 1) if op.attrs["exclusive"] else x)
+    total = arrays.widen(shifted(op.x, 1) if op.attrs.get("exclusive") else op.x)
     for doubling in range((size - 1).bit_length()):
-        total = total + shifted(total, 1 << doubling)
-    return arrays.cast(total, x.dtype)
+        total = combine(total, shifted(total, 1 << doubling))
+    return arrays.cast(total, op.x.dtype)
+
+
+def _given_axis(op: OpView) -> int:
+    return int(required(op.inputs[1], "axis").item()) % op.x.rank
+
+
+@adjusts("CumSum")
+def _cumulative_sum(op: OpView) -> Replacement:
+    axis = _given_axis(op)
+    if op.x.dtype == types.FLOAT and op.x.shape[axis] <= _LONGEST_NATIVE_SUM:
+        return ops.CumSum(op.x, constant(axis, types.INT32), **op.attrs)
+    return _prefixes(op, axis, ops.Add, 0)
+
+
+@lowers("CumProd")
+def _cumulative_product(op: OpView) -> Replacement:
+    return _prefixes(op, _given_axis(op), ops.Mul, 1)
+
+
+def _log_add_exp(a: Value, b: Value) -> Value:
+    gap = ops.Where(ops.Equal(a, b), 0, ops.Abs(a - b))  # Equal infinities have no difference.
+    return ops.Max(a, b) + graphcore_like(a, "Log1p", ops.Exp(-gap))
+
+
+@lowers("LogCumSumExp")
+def _cumulative_log_sum_exp(op: OpView) -> Replacement:
+    return _prefixes(op, op.attrs["axis"], _log_add_exp, -np.inf)
 
 
 @lowers("Softmax", "LogSoftmax")
@@ -100,7 +125,7 @@ def _softmax(op: OpView) -> Replacement:
 def _gemm(op: OpView) -> Replacement:
     """PopART would split it up at import in the same way."""
     a, b, c = *op.inputs[:2], op.input(2)
-    a = arrays.swap_axes(a, 0, 1) if op.attrs["transA"] else a
+    a = arrays.swap_axes(a, -2, -1) if op.attrs["transA"] and a.rank > 1 else a
     b = arrays.swap_axes(b, 0, 1) if op.attrs["transB"] else b
     alpha, beta = op.attrs["alpha"], op.attrs["beta"]
     product = a @ b if alpha == 1 else (a @ b) * alpha

@@ -1,18 +1,24 @@
 """Every static row of the rule table lowers to an equal gradient, or is listed with a reason."""
 
 import numpy as np
+import onnx
 import pytest
 
 import popart_autodiff_py as pad
 from popart_autodiff_py.errors import UnsupportedError
 from popart_autodiff_py.passes.lowering import limits, why_gradient_cannot_lower
-from tests.passes.lowering.examples import RUNTIME, assert_lowers
-from tests.rules.table import runnable_cases
+from tests.passes.lowering.examples import RUNTIME, assert_lowers, run_lowered
+from tests.rules.table import NEWEST_OPSET, all_cases
 from tests.rules.table.case import case, x
-from tests.rules.test_table import cotangents, seeded
+from tests.rules.test_table import cotangents, expected_vjp, seeded
+from tests.support.models import assert_close
 
-#: The table's determinants are small enough to lower.
-ROWS = [*runnable_cases(), case("Det", x(5, 5), reference=np.linalg.det)]
+ROWS = [
+    *all_cases(),
+    case("Det", x(5, 5), reference=np.linalg.det),  # The table's are small enough to lower.
+    case("SpaceToDepth", x(1, 2, 4, 2), blocksize=2, mode="CRD", opset=28),
+]
+ROWS = [row for row in ROWS if row.opset <= onnx.defs.onnx_opset_version()]
 
 
 def gradient_of(row):
@@ -23,6 +29,8 @@ def is_refused(row):
     """Stated apart from the lowering, so that a row cannot drop out unnoticed."""
     if row.op_type == "Det":
         return row.values["x0"].shape[-1] > 4
+    if row.op_type == "Resize":
+        return "x1" in row.wrt
     if row.op_type == "RoiAlign":
         return not row.attrs.get("sampling_ratio")
     return why_gradient_cannot_lower(row.domain, row.op_type) is not None
@@ -33,7 +41,15 @@ def test_lowers(row):
     if RUNTIME < (1, 21) and row.attrs.get("ceil_mode") and row.attrs.get("count_include_pad"):
         pytest.skip("this ONNX Runtime counts what an overhanging window has past the padding")
     model = gradient_of(row)
-    assert_lowers(model, {**row.feeds(), **seeded(model, cotangents(row))})
+    feeds = {**row.feeds(), **seeded(model, cotangents(row))}
+    if row.opset <= NEWEST_OPSET:
+        assert_lowers(model, feeds)
+        return
+    # ONNX Runtime runs it only once it is lowered.
+    found = run_lowered(assert_lowers(model), feeds)
+    gradients = {model.gradients[name]: value for name, value in expected_vjp(row).items()}
+    for name, value in {**row.expected, **gradients}.items():
+        assert_close(found[name], value, 1e-4, name)
 
 
 @pytest.mark.parametrize("row", list(filter(is_refused, ROWS)), ids=str)

@@ -34,6 +34,10 @@ def test_import_case(name):
         ("b = Constant<value = bool {1}>() y = Where(b, x, x)", "raw_data"),
         ("y = ai.graphcore.GroupNormalization<num_groups = 1>(x, v, v)", "three outputs"),
         ("i = Cast<to = 6>(x) y = ai.graphcore.ScatterReduce(x, i)", "axis_size"),
+        (
+            'i = Cast<to = 6>(x) y = ai.graphcore.ScatterReduce<reduction = "mean">(x, i)',
+            "sum, max",
+        ),
         ("y = ai.graphcore.Bogus(x)", "no such op"),
         ("z = ai.graphcore.Call<callee = f (p) => (q) { q = Shape(p) }>(x) y = Neg(x)", "main"),
     ],

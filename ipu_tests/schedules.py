@@ -1,0 +1,14 @@
+"""Reads the schedule of a `popart.InferenceSession`."""
+
+
+def schedule_of(session):
+    """Each op's type, inputs, outputs and overwritten inputs, in the order that PopART runs."""
+    return [
+        (
+            op.opType(),
+            [tensor.id for tensor in op.getInputTensors()],
+            [tensor.id for tensor in op.getOutputTensors()],
+            [tensor.id for slot, tensor in op.getInputIndexMap().items() if op.modifiesIndex(slot)],
+        )
+        for op in session.getIr().getMainGraph().getOpSchedule()
+    ]
