@@ -1,7 +1,6 @@
 """The point at which gradients are checked: inputs that are given, read or generated."""
 
 import os
-import zipfile
 import zlib
 from typing import Any, Dict, Mapping, Union
 
@@ -11,8 +10,10 @@ from ..errors import SessionError
 from ..ir import types
 from ..ir.dims import Symbol
 from ..ir.types import TensorType
+from ..storage import PathLike
+from ..storage.npz import open_npz
 
-Feeds = Union[None, str, "os.PathLike[str]", Mapping[str, Any]]
+Feeds = Union[None, PathLike, Mapping[str, Any]]
 
 _FREE_SIZE = 3
 
@@ -27,18 +28,8 @@ def read(feeds: Feeds) -> Dict[str, Any]:
         return dict(feeds or {})
     if not isinstance(feeds, (str, os.PathLike)):
         raise SessionError(f"feeds is a dict or an .npz file, not a {type(feeds).__name__}")
-    try:
-        with open(feeds, "rb") as file:
-            archive = np.load(file, allow_pickle=False)
-            if isinstance(archive, Mapping):
-                return dict(archive)
-    except OSError as error:
-        raise SessionError(f"cannot read '{feeds}': {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        pass
-    raise SessionError(
-        f"'{feeds}' is not an .npz file of arrays; write one with numpy.savez(path, name=array)"
-    )
+    with open_npz(feeds, SessionError) as arrays:
+        return dict(arrays)
 
 
 def generate(

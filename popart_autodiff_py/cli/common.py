@@ -1,16 +1,18 @@
 """What the commands share: flags, output, and errors without tracebacks."""
 
 import json
+import runpy
 import warnings
 from pathlib import Path
-from typing import Any, Dict, Iterable, List, Optional, Sequence, Union
+from typing import Any, Dict, Iterable, List, Mapping, Optional, Sequence, Union
 
 import click
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..errors import AutodiffError
+from ..errors import AutodiffError, RuleError
+from ..passes.pipeline import Rules
 
 
 class Commands(click.Group):
@@ -47,6 +49,19 @@ def _none_if_empty(
     return list(names) or None
 
 
+def _import_rules(_: click.Context, __: click.Parameter, path: Optional[Path]) -> Optional[Rules]:
+    """Running the file registers its `@pad.rule` functions."""
+    try:
+        rules = runpy.run_path(str(path)).get("RULES") if path else None
+    except AutodiffError:
+        raise
+    except Exception as error:
+        raise RuleError(f"'{path}' failed with {type(error).__name__}: {error}") from None
+    if rules is not None and not isinstance(rules, Mapping):
+        raise RuleError(f"RULES in '{path}' must be a dict, such as {{'Relu': function}}")
+    return rules
+
+
 def names_option(flag: str, help: str) -> Any:
     return click.option(flag, multiple=True, metavar="NAME", callback=_none_if_empty, help=help)
 
@@ -63,6 +78,18 @@ shape_option = click.option(
     metavar="NAME=SIZES",
     callback=_parse_shapes,
     help="Fix an input's shape (x=8,3,224,224) or a named dimension (batch=8). Repeatable.",
+)
+stop_gradient_option = names_option("--stop-gradient", "A tensor or a glob to treat as a constant.")
+memory_budget_option = click.option(
+    "--memory-budget",
+    metavar="SIZE",
+    help="Recompute until the activations fit, as in 512MB. It needs fixed shapes.",
+)
+rules_option = click.option(
+    "--rules",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    callback=_import_rules,
+    help="A Python file to run first, with @pad.rule functions or a dict RULES.",
 )
 output_option = click.option(
     "-o", "--output", required=True, type=click.Path(path_type=Path), help="The file to write."

@@ -12,15 +12,6 @@ from ..model import Model
 from ..passes import default_passes
 from . import common
 
-stop_gradient_option = common.names_option(
-    "--stop-gradient", "A tensor or a glob to treat as a constant."
-)
-memory_budget_option = click.option(
-    "--memory-budget",
-    metavar="SIZE",
-    help="Recompute until the activations fit, as in 512MB. It needs fixed shapes.",
-)
-
 
 def _command(transform: Callable[..., Model], summary: str, example: str) -> click.Command:
     name = transform.__name__
@@ -32,13 +23,14 @@ def _command(transform: Callable[..., Model], summary: str, example: str) -> cli
     @common.wrt_option
     @common.shape_option
     @click.option("--allow-unused", is_flag=True, help="Give zeros where there is no path.")
-    @stop_gradient_option
+    @common.stop_gradient_option
+    @common.rules_option
     @click.option(
         "--straight-through",
         is_flag=True,
         help="Let gradients through QuantizeLinear and DequantizeLinear pairs.",
     )
-    @memory_budget_option
+    @common.memory_budget_option
     @click.option(
         "--stitch",
         default="SafeAddFwdOutputs",

@@ -5,10 +5,10 @@ from typing import Any, Optional
 
 import click
 
-from ..explaining import canvas, explain
+from ..explaining import explain
 from ..explaining.estimate import STATE_SLOTS
+from ..storage.pictures import format_of
 from . import common
-from .derivatives import memory_budget_option, stop_gradient_option
 
 
 def _picture_option(flag: str, help: str) -> Any:
@@ -25,8 +25,9 @@ def _picture_option(flag: str, help: str) -> Any:
 @common.of_option
 @common.wrt_option
 @common.shape_option
-@stop_gradient_option
-@memory_budget_option
+@common.stop_gradient_option
+@common.rules_option
+@common.memory_budget_option
 @click.option(
     "--optimizer",
     type=click.Choice(list(STATE_SLOTS), case_sensitive=False),
@@ -46,7 +47,7 @@ def command(
 ) -> None:
     """Estimate a training step's memory and arithmetic, and whether it fits an IPU."""
     for path in filter(None, (draw_memory, draw_graph)):
-        canvas.format_of(path)
+        format_of(path)
     if draw_memory and draw_graph and draw_memory.resolve() == draw_graph.resolve():
         raise click.UsageError("--draw-memory and --draw-graph name the same file")
     explanation = explain(model, **arguments)

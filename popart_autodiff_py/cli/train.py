@@ -17,7 +17,6 @@ from ..training.fitting import SCHEDULES
 from ..training.optimizers import OPTIMIZERS, Optimizer
 from ..training.reporting import described, require_writable
 from . import common
-from .derivatives import memory_budget_option
 
 _FILE = click.Path(path_type=Path)
 _INTERRUPTED = 130
@@ -40,7 +39,8 @@ Example:
 )
 @common.names_option("--wrt", "A weight or a glob to train; by default all. Repeatable.")
 @common.names_option("--freeze", "A weight or a glob to keep as it is. Repeatable.")
-@common.names_option("--stop-gradient", "A tensor or a glob to treat as a constant.")
+@common.stop_gradient_option
+@common.rules_option
 @click.option(
     "--optimizer", type=click.Choice(list(OPTIMIZERS)), default="adamw", show_default=True
 )
@@ -75,7 +75,7 @@ Example:
 @click.option("--replicas", default=1, help="How many IPUs share each batch.")
 @click.option("--threads", type=int, help="How many a step uses on the CPU.")
 @common.shape_option
-@memory_budget_option
+@common.memory_budget_option
 @common.json_option
 def train(model: Path, data: Sequence[Path], output: Path, as_json: bool, **options: Any) -> None:
     """Train a forward-only MODEL on the arrays of .npz files."""

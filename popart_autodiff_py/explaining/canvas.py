@@ -1,18 +1,13 @@
 """A matplotlib figure on which names stay text, written whole or not at all."""
 
 import contextlib
-import os
 import warnings
-from pathlib import Path
-from typing import Any, Dict, Iterator, List, Tuple, Union
+from typing import Any, Dict, Iterator, List, Tuple
 
-from ..errors import AutodiffError, SelectionError
-from ..storage.atomic import atomic_write
+from ..storage import PathLike
+from ..storage.pictures import format_of, save_figure
 from .text import printable
 
-PathLike = Union[str, "os.PathLike[str]"]
-
-_FORMATS = ("png", "svg", "pdf")
 _FONT = "DejaVu Sans"
 _STYLE = {
     "font.family": _FONT,
@@ -21,20 +16,6 @@ _STYLE = {
     "pdf.fonttype": 42,
     "text.usetex": False,
 }
-
-
-def format_of(path: PathLike) -> str:
-    """Also checks, so that a command can do so early, that the picture can be drawn."""
-    suffix = Path(path).suffix.lower()[1:]
-    if suffix not in _FORMATS:
-        raise SelectionError(f"cannot draw '{path}': name a .png, .svg or .pdf file")
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError:
-        raise AutodiffError(
-            "pictures need matplotlib: pip install 'popart-autodiff[plot]'"
-        ) from None
-    return suffix
 
 
 class Canvas:
@@ -85,5 +66,4 @@ def drawing(path: PathLike, size: Tuple[float, float]) -> Iterator[Canvas]:
         warnings.filterwarnings("ignore", r"Glyph \d+|Matplotlib currently does not support")
         canvas = Canvas(size, format)
         yield canvas
-        with atomic_write(Path(path)) as file:
-            canvas.figure.savefig(file, format=format, dpi=130)
+        save_figure(canvas.figure, path)

@@ -7,8 +7,9 @@ import numpy as np
 
 from ..core import Phase
 from ..passes.memory.sizes import format_bytes
+from ..storage import PathLike
 from .blocks import Block, blocks_of
-from .canvas import Canvas, PathLike, drawing
+from .canvas import Canvas, drawing
 from .step import Step
 from .text import format_count, shortened
 

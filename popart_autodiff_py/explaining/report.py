@@ -1,12 +1,12 @@
 """The result of `explain`, as data, text and pictures."""
 
 import dataclasses
-import os
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Union
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from rich.cells import cell_len
 
 from ..passes.memory.sizes import format_bytes
+from ..storage import PathLike
 from . import pictures
 from .step import Step
 from .text import format_count, printable
@@ -64,12 +64,12 @@ class Explanation:
             "ipu_estimate": {"bytes": IPU_BYTES, "fits": self.fits_ipu},
         }
 
-    def draw_memory(self, path: Union[str, "os.PathLike[str]"]) -> None:
+    def draw_memory(self, path: PathLike) -> None:
         """Writes a picture of memory over the step, as .png, .svg or .pdf."""
         held = self.total_bytes - self.bytes["peak_activations"] - self.bytes["gradients"]
         pictures.draw_memory(self._step, held, self.memory_budget, IPU_BYTES, path)
 
-    def draw_graph(self, path: Union[str, "os.PathLike[str]"]) -> None:
+    def draw_graph(self, path: PathLike) -> None:
         """Writes a picture of the forward, saved, recomputed and backward parts of the graph."""
         pictures.draw_graph(self._step, path)
 

@@ -1,1 +1,6 @@
-"""Models and weights in files."""
+"""Models, weights and pictures in files."""
+
+import os
+from typing import Union
+
+PathLike = Union[str, "os.PathLike[str]"]

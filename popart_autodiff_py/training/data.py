@@ -2,12 +2,11 @@
 
 import itertools
 import os
-import zipfile
-import zlib
 from typing import Any, Iterable, Iterator, Mapping, Optional, Sized, Tuple, Union
 
 import numpy as np
 
+from ..storage.npz import open_npz
 from .batches import Batch, Layout
 from .errors import DataError, require_count
 from .ranks import Ranks
@@ -110,20 +109,11 @@ def _is_path(data: Any) -> bool:
 
 
 def _read(path: Any, layout: Layout) -> Batch:
-    try:
-        with open(path, "rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise DataError("it is not a .npz file; write one with numpy.savez")
-            file.seek(0)
-            return layout.checked(np.load(file, allow_pickle=False))
-    except DataError as error:
-        raise DataError(f"'{path}': {error}") from None
-    except OSError as error:
-        raise DataError(f"cannot read '{path}': {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise DataError(
-            f"cannot read '{path}', which must hold plain numeric arrays: {error}"
-        ) from None
+    with open_npz(path, DataError) as arrays:
+        try:
+            return layout.checked(arrays)
+        except DataError as error:
+            raise DataError(f"'{path}': {error}") from None
 
 
 def _joined(parts: Any, layout: Layout) -> Batch:

@@ -101,6 +101,6 @@ def _world() -> Ranks:
     except (ImportError, RuntimeError) as error:
         raise TrainingError(
             f"training under MPI needs mpi4py and an MPI library ({error}); "
-            "install the extra: pip install 'popart-autodiff[mpi]'"
+            'in the folder of popart-autodiff, run: pip install ".[mpi]"'
         ) from None
     return _MpiRanks(MPI)

@@ -11,11 +11,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ..storage.atomic import atomic_write
+from ..storage.pictures import format_of, save_figure
 from .errors import TrainingError
 
 Record = Dict[str, Any]
-
-_PLOT_FORMATS = ("png", "svg", "pdf")
 
 
 def require_writable(path: Optional[Path]) -> None:
@@ -37,7 +36,9 @@ class Reporter(contextlib.ExitStack):
         progress: Optional[bool],
     ) -> None:
         super().__init__()
-        self._plot, self._figure = plot, _new_figure(plot) if plot else None
+        if plot is not None:
+            format_of(plot)
+        self._plot = plot
         #: For the plot: steps and values in turn.
         self._curves = {key: array.array("d") for key in ("loss", "validation_loss")}
         self._file: Optional[TextIO] = None
@@ -82,9 +83,12 @@ class Reporter(contextlib.ExitStack):
                 curve.extend((record["step"], record[key]))
 
     def _draw(self) -> None:
-        if self._plot is None or self._figure is None or not self._curves["loss"]:
+        if self._plot is None or not self._curves["loss"]:
             return
-        axes = self._figure.subplots()
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(7, 4), tight_layout=True)
+        axes = figure.subplots()
         losses, validation = self._curves.values()
         axes.plot(losses[::2], losses[1::2], linewidth=1, label="training")
         if validation:
@@ -93,8 +97,7 @@ class Reporter(contextlib.ExitStack):
         axes.set(xlabel="step", ylabel="loss", yscale="log" if is_wide else "linear")
         axes.grid(alpha=0.3)
         axes.legend()
-        with atomic_write(self._plot) as file:
-            self._figure.savefig(file, format=self._plot.suffix[1:].lower(), dpi=150)
+        save_figure(figure, self._plot)
 
 
 def described(record: Record) -> str:
@@ -102,18 +105,6 @@ def described(record: Record) -> str:
         f"{key.replace('_', ' ')} {value:{'.4g' if isinstance(value, float) else ''}}"
         for key, value in record.items()
     )
-
-
-def _new_figure(path: Path) -> Any:
-    if path.suffix[1:].lower() not in _PLOT_FORMATS:
-        raise TrainingError(f"the plot '{path}' must end in .{', .'.join(_PLOT_FORMATS)}")
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise TrainingError(
-            "a plot needs matplotlib: pip install 'popart-autodiff[plot]'"
-        ) from None
-    return Figure(figsize=(7, 4), tight_layout=True)
 
 
 def _read_metrics(path: Path) -> List[Record]:

@@ -1,7 +1,6 @@
 """The public `Trainer`."""
 
 import functools
-import os
 import warnings
 from pathlib import Path
 from types import MappingProxyType
@@ -16,6 +15,7 @@ from ..passes.loading import Shapes
 from ..passes.memory import Budget, parse_budget
 from ..passes.pipeline import Rules
 from ..passes.selection import Names, as_list
+from ..storage import PathLike
 from . import checkpoints
 from .data import Source, open_data
 from .errors import CheckpointError, DataError, TrainingError, require_count, require_number
@@ -28,8 +28,6 @@ from .reporting import Reporter, require_writable
 from .restoring import Restorer
 from .stepping import Settings, Stepper
 from .whole_step import WholeStep
-
-PathLike = Union[str, "os.PathLike[str]"]
 
 _BATCH_SIZE = 32
 

@@ -65,6 +65,12 @@ def test_the_commands_are_alike(folder, command, inputs, outputs):
     assert onnx.load("out.onnx") == expected.to_proto()
 
 
+def test_a_file_of_rules_gives_an_unknown_op_its_gradient(folder):
+    (folder / "rules.py").write_text("RULES = {'my.Op': lambda op, g: g * 3}")
+    report = json.loads(invoke("vjp unknown.onnx --rules rules.py -o out.onnx --json").output)
+    assert [each["name"] for each in report["new_outputs"]] == ["x_grad"]
+
+
 @pytest.mark.parametrize("shape", ["x=3,2", "x=3x2", "x=[3,2]", "n=3"])
 def test_spellings_of_a_shape(folder, shape):
     assert "float32[3, 2]" in invoke(f"vjp model.onnx --wrt x --shape {shape} -o out.onnx").output
@@ -97,6 +103,16 @@ def test_bad_input_gives_one_message_and_no_file(folder, line, message):
 @pytest.mark.parametrize("name", sorted(main.commands))
 def test_every_command_has_an_example(name):
     assert f"popart-autodiff {name}" in invoke(f"{name} --help").output.split("Example")[1]
+
+
+def test_every_command_has_json_and_a_flag_means_one_thing():
+    meanings = {}
+    for command in main.commands.values():
+        flags = {flag: each for each in command.params for flag in each.opts if flag[0] == "-"}
+        assert "--json" in flags
+        for flag, each in flags.items():
+            meaning = (each.name, each.type.name, each.multiple)
+            assert meanings.setdefault(flag, meaning) == meaning
 
 
 def test_version():

@@ -1,6 +1,7 @@
 """Choosing weights, precision, exporting, and what `fit` reports."""
 
 import json
+import sys
 import re
 
 import numpy as np
@@ -247,7 +248,7 @@ def test_the_plot_and_the_bar(tmp_path, capsys):
         ({"schedule": "cosin"}, "Did you mean 'cosine'"),
         ({"checkpoint_every": 2}, "needs a file"),
         ({"checkpoint": "absent/run"}, "no folder 'absent'"),
-        ({"plot": "loss.txt"}, "must end in .png"),
+        ({"plot": "loss.txt"}, "name a .png"),
         ({"metrics": "notes.txt"}, "is not a file of metrics"),
         ({"checkpoint": "notes.txt"}, "is not a checkpoint"),
     ],
@@ -259,6 +260,16 @@ def test_bad_arguments_are_found_first(arguments, message, tmp_path, monkeypatch
     with pytest.raises(pad.AutodiffError, match=message):
         training.fit(DATA, **arguments)
     assert training.steps == 0 and (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "module, extra, settings, arguments",
+    [("matplotlib", "plot", {}, {"plot": "a.png"}), ("mpi4py", "mpi", {"distributed": True}, {})],
+)
+def test_a_missing_extra_is_named(module, extra, settings, arguments, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(pad.AutodiffError, match=rf'needs {module}.*pip install "\.\[{extra}]"'):
+        trainer(**settings).fit(labelled(), **arguments)
 
 
 def test_weights_cannot_be_written_through_their_view():
