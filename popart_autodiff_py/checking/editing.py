@@ -27,7 +27,8 @@ def _nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def _all_nodes(proto: onnx.ModelProto) -> List[NodeProto]:
-    return [node for body in (proto.graph, *proto.functions) for node in _nested(body.node)]
+    bodies = [proto.graph.node, *(function.node for function in proto.functions)]
+    return [node for nodes in bodies for node in _nested(nodes)]
 
 
 def _random_nodes(proto: onnx.ModelProto) -> List[NodeProto]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import Optional, Sequence
+from typing import Dict, Optional, Sequence
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from .blame import Blame
 from .comparison import Comparison, Problem
 from .report import Report, Row
 
-_TOLERANCES = {types.FLOAT16: 2e-2, types.FLOAT: 1e-3, types.DOUBLE: 1e-5}
+_TOLERANCES: Dict[int, float] = {types.FLOAT16: 2e-2, types.FLOAT: 1e-3, types.DOUBLE: 1e-5}
 
 
 def check(

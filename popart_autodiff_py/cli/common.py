@@ -39,7 +39,7 @@ def _parse_shapes(_: click.Context, __: click.Parameter, given: Sequence[str]) -
         if len(parts) == 1 and all(size.isdecimal() for size in parts[0].split("x")):
             parts = parts[0].split("x")
         shape = [int(part) if part.lstrip("-").isdecimal() else part for part in parts]
-        shapes[name] = shape[0] if sizes.isdecimal() else shape  # type: ignore[assignment]
+        shapes[name] = shape[0] if sizes.lstrip("-").isdecimal() else shape  # type: ignore[assignment]
     return shapes
 
 

@@ -45,7 +45,7 @@ def command(
     as_json: bool,
     **arguments: Any,
 ) -> None:
-    """Estimate a training step's memory and arithmetic, and whether it fits an IPU."""
+    """Estimate a training step's cost, and whether it fits an IPU."""
     for path in filter(None, (draw_memory, draw_graph)):
         format_of(path)
     if draw_memory and draw_graph and draw_memory.resolve() == draw_graph.resolve():

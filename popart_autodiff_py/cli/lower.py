@@ -34,7 +34,7 @@ def _retyped(before: Model, after: Model) -> Dict[str, str]:
 @common.shape_option
 @common.json_option
 def lower(model: Path, output: Path, shapes: Dict[str, Any], as_json: bool) -> None:
-    """Write MODEL as one that PopART imports: opset 11, static shapes and no 64-bit types."""
+    """Write MODEL for PopART. It gets opset 11, static shapes and no 64-bit types."""
     source = Model(model)
     lowered = lower_for_popart(source, shapes)
     lowered.save(output)

@@ -13,7 +13,7 @@ from . import common
 @click.argument("model", required=False, type=click.Path(path_type=Path))
 @common.json_option
 def ops(model: Optional[Path], as_json: bool) -> None:
-    """List how each op is differentiated: all that are known, or those in MODEL."""
+    """List how each op is differentiated. With MODEL, only its own ops."""
     table = support_table() if model is None else model_support(model)
     if as_json:
         common.print_json(table)

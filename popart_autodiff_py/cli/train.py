@@ -42,7 +42,10 @@ Example:
 @common.stop_gradient_option
 @common.rules_option
 @click.option(
-    "--optimizer", type=click.Choice(list(OPTIMIZERS)), default="adamw", show_default=True
+    "--optimizer",
+    type=click.Choice(list(OPTIMIZERS), case_sensitive=False),
+    default="adamw",
+    show_default=True,
 )
 @click.option("--lr", type=float, default=1e-3, show_default=True, help="The learning rate.")
 @click.option("--momentum", type=float, help="For sgd; by default 0.")

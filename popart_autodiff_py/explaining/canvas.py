@@ -62,7 +62,7 @@ def drawing(path: PathLike, size: Tuple[float, float]) -> Iterator[Canvas]:
     format = format_of(path)
     import matplotlib
 
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"Glyph \d+|Matplotlib currently does not support")
         canvas = Canvas(size, format)
         yield canvas

@@ -1,7 +1,7 @@
 """Draws memory over a step, and the graph of a step."""
 
 import collections
-from typing import List, Optional, Tuple
+from typing import Dict, List, Optional, Tuple
 
 import numpy as np
 
@@ -92,10 +92,10 @@ def _work(operations: float) -> str:
 
 def _kinds(step: Step, positions: List[int], most: int) -> str:
     """The op types that do the most work, as many as fit."""
-    work: collections.Counter = collections.Counter()
+    work: Dict[str, float] = collections.defaultdict(float)
     for position in positions:
         work[step.ops[position].op_type] += step.arithmetic[position]
-    kinds = [kind for kind, _ in work.most_common()]
+    kinds = sorted(work, key=lambda kind: -work[kind])
     shown = len(kinds)
     while shown > 1 and len(", ".join(kinds[:shown])) > most - 2:
         shown -= 1

@@ -53,6 +53,8 @@ class Layout:
         for name, type in self.inputs.items():
             if type.containers or types.numpy_dtype(type.dtype).kind not in "biuf":
                 raise DataError(f"input '{name}' is {type}; training takes only numeric tensors")
+        if self.static_rows == 0:
+            raise DataError("the batch size is fixed at 0; give it rows with shapes= (--shape)")
         leading = [type.shape[0] for type in self.inputs.values() if type.shape]
         #: The inputs that are cut into rows.
         self.batched = [

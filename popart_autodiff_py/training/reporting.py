@@ -4,6 +4,7 @@ import array
 import contextlib
 import json
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, Dict, List, Optional, TextIO
 
@@ -19,9 +20,15 @@ Record = Dict[str, Any]
 
 def require_writable(path: Optional[Path]) -> None:
     """Finds a wrong path before the training, not after it."""
-    if path is not None and (path.is_dir() or not path.absolute().parent.is_dir()):
+    if path is None:
+        return
+    if path.is_dir() or not path.parent.is_dir():
         why = "it is a folder" if path.is_dir() else f"there is no folder '{path.parent}'"
         raise TrainingError(f"cannot write '{path}': {why}")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise TrainingError(f"cannot write '{path}': {error.strerror}") from None
 
 
 class Reporter(contextlib.ExitStack):

@@ -30,13 +30,17 @@ class Updater:
     def update(self, norm: float, lr: float, loss_scale: float) -> None:
         optimizer, state = self._optimizer, self._state
         clip = min(1, self._clip_norm / (norm + CLIP_EPSILON)) if self._clip_norm else 1
-        arrays = (state.weights.flat, self._gradients)
+        weights, gradients = state.weights.flat, self._gradients
         slots = [slot.flat for slot in state.slots.values()]
         settings = (clip / loss_scale, lr, optimizer.weight_decay, self._threads)
         if isinstance(optimizer, SGD):
             velocity = slots[0] if slots else None
-            _core.sgd_update(*arrays, velocity, *settings, optimizer.momentum, optimizer.nesterov)
+            _core.sgd_update(
+                weights, gradients, velocity, *settings, optimizer.momentum, optimizer.nesterov
+            )
         else:
             first, second = slots
             own = (*optimizer.betas, optimizer.eps, state.progress.updates + 1)
-            _core.adam_update(*arrays, first, second, *settings, *own, isinstance(optimizer, AdamW))
+            _core.adam_update(
+                weights, gradients, first, second, *settings, *own, isinstance(optimizer, AdamW)
+            )

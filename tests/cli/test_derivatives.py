@@ -86,6 +86,7 @@ def test_spellings_of_a_shape(folder, shape):
         ("model.onnx --of y", "needs a scalar"),
         ("model.onnx --of loss --wrt k", "only floating-point"),
         ("model.onnx --of loss --shape 3", "is not like"),
+        ("model.onnx --of loss --shape n=-2", "not a size"),
         ("model.onnx --of loss --dump-after grow", "there is no pass"),
         ("unknown.onnx", "my.Op 'y'"),
         ("model.onnx --of loss -o model.onnx", "was read from"),

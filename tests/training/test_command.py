@@ -69,6 +69,7 @@ def test_a_finished_run_is_not_trained_again():
         (["--loss", LOSS, "-o", "model.onnx"], "read from"),
         (["--loss", LOSS, "-o", "data.npz"], "named twice"),
         (["--loss", LOSS, "-o", "absent/tuned.onnx"], "no folder"),
+        (["--loss", LOSS, "--shape=batch=0"], "fixed at 0"),
         (["--loss", LOSS, "--memory-budget=1KB"], "--shape"),
     ],
 )

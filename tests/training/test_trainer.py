@@ -1,8 +1,8 @@
 """Choosing weights, precision, exporting, and what `fit` reports."""
 
 import json
-import sys
 import re
+import sys
 
 import numpy as np
 import onnx
@@ -270,6 +270,14 @@ def test_a_missing_extra_is_named(module, extra, settings, arguments, monkeypatc
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(pad.AutodiffError, match=rf'needs {module}.*pip install "\.\[{extra}]"'):
         trainer(**settings).fit(labelled(), **arguments)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a folder that even root cannot write to")
+def test_a_folder_that_takes_no_file_is_found_first():
+    training = trainer()
+    with pytest.raises(pad.AutodiffError, match="cannot write"):
+        training.fit(DATA, checkpoint="/proc/run")
+    assert training.steps == 0
 
 
 def test_weights_cannot_be_written_through_their_view():
