@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "determinism.hpp"
+#include "ir.hpp"
 
 namespace pad {
 namespace {
@@ -66,6 +67,22 @@ void remove_dead(Graph& graph, bool keep_writes) {
   for (Tensor* tensor : graph.tensors()) {
     if (!is_needed(tensor) && !tensor->producer() && !tensor->is_graph_input()) {
       graph.erase(*tensor);
+    }
+  }
+}
+
+void skip_backward_copies(Graph& graph, const std::string& op_type) {
+  const OpKind* copy = &graph.ir().kind("", op_type);
+  for (Op* op : graph.schedule()) {
+    Tensor* source = op->input(0);
+    Tensor* result = op->output(0);
+    if (&op->kind() != copy || !op->is_backward() || !source || !result) continue;
+    const Op* producer = source->producer();
+    if (!result->is_graph_output()) {
+      graph.replace_uses(*result, *source);
+    } else if (producer && producer->is_backward() && !source->is_graph_output()) {
+      graph.erase(*op);
+      graph.transfer_producer(*source, *result);
     }
   }
 }

@@ -13,4 +13,8 @@ void remove_dead(Graph& graph, bool keep_writes);
 /// op merged with the op that it repeats.
 void merge_repeated(Graph& graph);
 
+/// Routes around the backward ops of a type that gives its input unchanged. One that names an
+/// output of the graph hands that name to the backward op before it.
+void skip_backward_copies(Graph& graph, const std::string& op_type);
+
 }  // namespace pad

@@ -31,6 +31,8 @@ class Ir : public std::enable_shared_from_this<Ir> {
 
   /// What new ops are stamped with.
   std::shared_ptr<const Provenance> provenance;
+  /// Counts the times that the caller's code depended on more than an op and its tensors' types.
+  std::size_t context_reads = 0;
 
  private:
   TraitsLookup traits_;

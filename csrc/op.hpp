@@ -63,6 +63,8 @@ class Op : public Node {
   /// Serialised attributes, which the core compares and copies but never reads.
   const std::string& attributes() const;
   void set_attributes(std::string attributes);
+  const std::shared_ptr<const std::string>& shared_attributes() const { return attributes_; }
+  void share_attributes(std::shared_ptr<const std::string> shared) { attributes_ = shared; }
 
   std::string name;
   std::shared_ptr<const Provenance> provenance;

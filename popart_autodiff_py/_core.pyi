@@ -8,7 +8,7 @@ import collections.abc
 import numpy
 import popart_autodiff_py.errors
 import typing
-__all__: list[str] = ['Activity', 'AliasModel', 'BackwardsGraphCreatorHelper', 'BudgetStitcher', 'BwdGraphInfo', 'CalledGraphGradOpHelper', 'Callee', 'Dependence', 'ExpectedConnection', 'ExpectedConnectionType', 'GradGrower', 'GradInOutMapper', 'GradOpInType', 'Graph', 'GraphError', 'Ir', 'MemoryModel', 'Op', 'OpGradRegistry', 'OpTraits', 'PathMark', 'Phase', 'StitchStrategy', 'Stitcher', 'Tensor', 'TensorGradRegistry', 'adam_update', 'calling_ops', 'clone_graph', 'graph_from_loss_to_loss_updater', 'inline_graph', 'is_deterministic', 'merge_repeated', 'non_differentiable_ops', 'op_kinds', 'ops_of_type', 'reachable_graphs', 'remove_dead', 'requeue', 'sgd_update', 'sum_of_squares', 'undefined_tensors', 'write_nodes']
+__all__: list[str] = ['Activity', 'AliasModel', 'BackwardsGraphCreatorHelper', 'BudgetStitcher', 'BwdGraphInfo', 'CalledGraphGradOpHelper', 'Callee', 'Dependence', 'ExpectedConnection', 'ExpectedConnectionType', 'GradGrower', 'GradInOutMapper', 'GradOpInType', 'Graph', 'GraphError', 'Ir', 'MemoryModel', 'Op', 'OpGradRegistry', 'OpTraits', 'PathMark', 'Phase', 'StitchStrategy', 'Stitcher', 'Tensor', 'TensorGradRegistry', 'adam_update', 'calling_ops', 'clone_graph', 'graph_from_loss_to_loss_updater', 'inline_graph', 'is_deterministic', 'merge_repeated', 'non_differentiable_ops', 'op_kinds', 'ops_of_type', 'reachable_graphs', 'remove_dead', 'requeue', 'sgd_update', 'skip_backward_copies', 'spread_types', 'sum_of_squares', 'undefined_tensors', 'write_nodes']
 class GraphError(popart_autodiff_py.errors.AutodiffError):
     pass
 class PathMark:
@@ -86,6 +86,10 @@ class Ir:
     """
     def __init__(self, traits: collections.abc.Callable[[str, str], OpTraits] = None) -> None:
         ...
+    def _forbid_replay(self) -> None:
+        """
+        What is being grown holds for this op alone. Reading a tensor's producer or consumers says so too.
+        """
     def create_graph(self, id: str) -> Graph:
         ...
     def graph(self, id: str) -> Graph:
@@ -502,7 +506,7 @@ class BackwardsGraphCreatorHelper:
     @staticmethod
     def do_prune(graph: Graph, protected_inputs: collections.abc.Sequence[int] = [], warn: bool = False) -> None:
         ...
-    def __init__(self, fwd_graph: Graph, bwd_graph: Graph, grow_op: collections.abc.Callable[[Op, list[Tensor | None], list[bool]], collections.abc.Sequence[Tensor | None]], grow_sum: collections.abc.Callable[[Tensor, list[Tensor]], Tensor]) -> None:
+    def __init__(self, fwd_graph: Graph, bwd_graph: Graph, grow_op: collections.abc.Callable[[Op, list[Tensor | None], list[bool]], collections.abc.Sequence[Tensor | None]], grow_sum: collections.abc.Callable[[Tensor, list[Tensor]], Tensor], *, _replay: bool = False) -> None:
         ...
     def bwd_id_to_fwd_id(self, bwd_id: str) -> ExpectedConnection:
         ...
@@ -811,6 +815,10 @@ def remove_dead(graph: Graph, keep_writes: bool = True) -> None:
 def requeue(op: Op) -> Op:
     ...
 def sgd_update(weights: numpy.ndarray, gradients: numpy.ndarray, velocity: numpy.ndarray | None, gradient_factor: typing.SupportsFloat | typing.SupportsIndex, lr: typing.SupportsFloat | typing.SupportsIndex, weight_decay: typing.SupportsFloat | typing.SupportsIndex, threads: int, momentum: typing.SupportsFloat | typing.SupportsIndex, nesterov: bool) -> None:
+    ...
+def skip_backward_copies(graph: Graph, op_type: str) -> None:
+    ...
+def spread_types(graph: Graph, type_op: collections.abc.Callable[[Op], bool]) -> None:
     ...
 def sum_of_squares(values: numpy.ndarray, threads: int) -> float:
     ...

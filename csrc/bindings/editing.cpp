@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <unordered_set>
 
 #include "../clean_up.hpp"
 #include "../graph_copy.hpp"
 #include "../node_writer.hpp"
+#include "../type_spreading.hpp"
 #include "bindings.hpp"
 
 namespace pad::bindings {
@@ -15,6 +17,8 @@ using namespace pybind11::literals;
 template <typename Keep>
 Ops select_ops(Graph& graph, Keep keep) {
   Ops selected;
+  const Ops all = graph.ops();
+  if (std::none_of(all.begin(), all.end(), [&](const Op* op) { return keep(*op); })) return {};
   for (Op* op : graph.schedule()) {
     if (keep(*op)) selected.push_back(op);
   }
@@ -68,6 +72,8 @@ void bind_editing(py::module_& module) {
       .def("requeue", &requeue, "op"_a, kHandle)
       .def("remove_dead", &remove_dead, "graph"_a, "keep_writes"_a = true)
       .def("merge_repeated", &merge_repeated, "graph"_a)
+      .def("skip_backward_copies", &skip_backward_copies, "graph"_a, "op_type"_a)
+      .def("spread_types", &spread_types, "graph"_a, "type_op"_a)
       .def("ops_of_type", &ops_of_type, "graph"_a, "types"_a, kHandle)
       .def("calling_ops", &calling_ops, "graph"_a, kHandle)
       .def("non_differentiable_ops", &non_differentiable_ops, "graph"_a, kHandle)

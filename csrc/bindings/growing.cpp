@@ -2,6 +2,7 @@
 
 #include "../backwards_graph_creator_helper.hpp"
 #include "../op_grad_registry.hpp"
+#include "../replayer.hpp"
 #include "../tensor_grad_registry.hpp"
 #include "bindings.hpp"
 
@@ -18,6 +19,22 @@ template <typename Node, typename Result, typename... Rest>
 std::function<Result(Node&, Rest...)> by_reference(std::function<Result(Node*, Rest...)> grow) {
   if (!grow) return nullptr;
   return [grow](Node& node, Rest... rest) { return grow(&node, rest...); };
+}
+
+BackwardsGraphCreatorHelper make_helper(Graph& fwd, Graph& bwd, PyOpGrower py_grow_op,
+                                        PySumGrower py_grow_sum, bool replay) {
+  const OpGrower grow_op = by_reference(py_grow_op);
+  const SumGrower grow_sum = by_reference(py_grow_sum);
+  if (!replay || !grow_op || !grow_sum) return {fwd, bwd, grow_op, grow_sum};
+  const auto replayer = std::make_shared<Replayer>(bwd);
+  return {fwd, bwd,
+          [=](Op& op, const Tensors& gradients, const Mask& wanted) {
+            if (PyErr_CheckSignals()) throw py::error_already_set();  // No Python may run for long.
+            return replayer->grow_op(grow_op, op, gradients, wanted);
+          },
+          [=](Tensor& tensor, const Tensors& edges) {
+            return replayer->grow_sum(grow_sum, tensor, edges);
+          }};
 }
 
 using PyGradOp = std::tuple<Op*, Op*, std::map<std::size_t, std::size_t>>;
@@ -125,10 +142,8 @@ void bind_growing(py::module_& module) {
 
   using Helper = BackwardsGraphCreatorHelper;
   py::class_<Helper>(module, "BackwardsGraphCreatorHelper", "Fills a separate backward graph.")
-      .def(py::init([](Graph& fwd, Graph& bwd, PyOpGrower grow_op, PySumGrower grow_sum) {
-             return Helper(fwd, bwd, by_reference(grow_op), by_reference(grow_sum));
-           }),
-           "fwd_graph"_a, "bwd_graph"_a, "grow_op"_a, "grow_sum"_a, py::keep_alive<1, 2>())
+      .def(py::init(&make_helper), "fwd_graph"_a, "bwd_graph"_a, "grow_op"_a, "grow_sum"_a,
+           py::kw_only(), "_replay"_a = false, py::keep_alive<1, 2>())
       .def(
           "populate_bwd_graph",
           [](Helper& helper, const std::optional<TensorIds>& provided,

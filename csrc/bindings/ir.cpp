@@ -13,13 +13,15 @@ namespace {
 using namespace pybind11::literals;
 
 py::object type_of(Tensor& tensor) {
-  return tensor.type ? *static_cast<py::object*>(tensor.type.get()) : py::none();
+  PyObject* const type = static_cast<PyObject*>(tensor.type.get());
+  return py::reinterpret_borrow<py::object>(type ? type : Py_None);
 }
 
 void set_type(Tensor& tensor, const py::object& type) {
   static PyObject* const attribute = PyUnicode_InternFromString("differentiable");
   tensor.differentiable = type.is_none() || py::getattr(type, attribute, Py_True).cast<bool>();
-  tensor.type = std::make_shared<py::object>(type);
+  // It points at the object itself, so that the core can tell when two tensors share one.
+  tensor.type = std::shared_ptr<void>(std::make_shared<py::object>(type), type.ptr());
 }
 
 /// The named tensors, each made where the graph lacks it. An empty name is an absent tensor.
@@ -97,10 +99,14 @@ void def_node(Class& cls) {
 void define_tensor(py::class_<Tensor, Handle<Tensor>>& cls) {
   def_node(cls);
   def_getter(cls, "name", &Tensor::name);
-  def_getter(cls, "producer", &Tensor::producer);
+  def_getter(cls, "producer", [](Tensor& tensor) {
+    ++tensor.ir().context_reads;
+    return tensor.producer();
+  });
   def_getter(cls, "is_graph_input", &Tensor::is_graph_input);
   def_getter(cls, "is_graph_output", &Tensor::is_graph_output);
   def_getter(cls, "consumers", [](Tensor& tensor) {
+    ++tensor.ir().context_reads;
     Ops consumers;
     for (const Use& use : tensor.uses()) consumers.push_back(use.op);
     return consumers;
@@ -248,6 +254,10 @@ void bind_ir(py::module_& module) {
       .def("has_graph", &Ir::has_graph, "id"_a)
       .def("graph", &Ir::graph, "id"_a, kHandle)
       .def("graphs", &Ir::graphs, kHandle)
+      .def(
+          "_forbid_replay", [](Ir& self) { ++self.context_reads; },
+          "What is being grown holds for this op alone. Reading a tensor's producer or consumers "
+          "says so too.")
       .def("unique_graph_id", &Ir::unique_graph_id, "base"_a)
       .def(
           "stamp",

@@ -30,26 +30,31 @@ class GraphTyper:
         self._branch_depth = 0
 
     def type_graph(self, graph: Graph) -> None:
-        infer = self._inference.infer
-        for op in graph.schedule():
-            outputs = op.outputs
-            inputs = tuple([None if t is None else t.type or UNKNOWN for t in op.inputs])
-            if op.callees:
-                found: Types = [self._inference.complete(t) for t in self._type_call(op, inputs)]
-            else:
-                try:
-                    found = infer(op.domain, op.op_type, op.attributes, inputs, len(outputs))
-                except ModelError as error:
-                    if not self._branch_depth:
-                        raise ModelError(f"{op}: {error}") from None
-                    found = [UNKNOWN] * len(outputs)
-                if found and not found[0].dtype:
-                    found = self._type_custom(op, found)
-                if found and found[0].shape is None and not found[0].containers:
-                    found = self._type_unranked(op, found)
-            for tensor, type in zip(outputs, found):
-                if tensor is not None:
-                    tensor.type = type
+        _core.spread_types(graph, self._type_op)
+
+    def _type_op(self, op: Op) -> bool:
+        """Whether the types that it finds hold for every such op on such inputs."""
+        inference, outputs = self._inference, op.outputs
+        symbols, is_general = inference.fresh_symbols, False
+        inputs = tuple([None if t is None else t.type or UNKNOWN for t in op.inputs])
+        if op.callees:
+            found: Types = [inference.complete(t) for t in self._type_call(op, inputs)]
+        else:
+            try:
+                found = inference.infer(op.domain, op.op_type, op.attributes, inputs, len(outputs))
+            except ModelError as error:
+                if not self._branch_depth:
+                    raise ModelError(f"{op}: {error}") from None
+                found = [UNKNOWN] * len(outputs)
+            is_general = all(type.dtype and type.shape is not None for type in found)
+            if found and not found[0].dtype:
+                found = self._type_custom(op, found)
+            if found and found[0].shape is None and not found[0].containers:
+                found = self._type_unranked(op, found)
+        for tensor, type in zip(outputs, found):
+            if tensor is not None:
+                tensor.type = type
+        return is_general and inference.fresh_symbols == symbols
 
     def _type_custom(self, op: Op, inferred: Types) -> Types:
         """An op that ONNX cannot infer has the types of its decomposition, else those declared."""

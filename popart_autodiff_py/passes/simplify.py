@@ -51,23 +51,10 @@ def _read_shapes_early(graph: Graph, inference: Inference) -> None:
             note(op.outputs)
 
 
-def _skip_identities(graph: Graph) -> None:
-    for op in _core.ops_of_type(graph, {"Identity"}):
-        (source,), (result,) = op.inputs, op.outputs
-        if not op.origin or op.domain or source is None or result is None:
-            continue
-        producer = source.producer
-        if not result.is_graph_output:
-            graph.replace_uses(result, source)
-        elif producer is not None and producer.origin and not source.is_graph_output:
-            graph.erase_op(op)
-            graph.transfer_producer(source, result)
-
-
 def simplify_graph(graph: Graph, inference: Inference) -> None:
     _core.remove_dead(graph)
     _read_shapes_early(graph, inference)
-    _skip_identities(graph)
+    _core.skip_backward_copies(graph, "Identity")
     _core.merge_repeated(graph)
 
 

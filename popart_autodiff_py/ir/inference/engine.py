@@ -1,7 +1,6 @@
 """Infers each distinct use of an op once."""
 
 import contextlib
-import itertools
 import math
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
@@ -29,13 +28,15 @@ class Inference:
     def __init__(self, opsets: Dict[str, int]) -> None:
         self.opsets = opsets
         self._known: Dict[Tuple[Any, ...], Tuple[Outputs, bool]] = {}
-        self._numbers = itertools.count()
+        #: How many symbols it has made up. Each stands for the size of one tensor.
+        self.fresh_symbols = 0
 
     def schema(self, domain: str, op_type: str) -> Optional[OpSchema]:
         return attributes.find_schema(domain, op_type, self.opsets.get(domain, 1))
 
     def fresh(self) -> Symbol:
-        return dims.fresh(next(self._numbers))
+        self.fresh_symbols += 1
+        return dims.fresh(self.fresh_symbols - 1)
 
     def complete(self, type: TensorType) -> TensorType:
         """Gives each unknown dimension a symbol. A container's may differ between its elements."""

@@ -26,7 +26,8 @@ class OpGrower:
     ) -> List[Optional[Tensor]]:
         view = OpView(op, wanted)
         values = [None if tensor is None else Value(tensor) for tensor in gradients]
-        rule = rule_for(self._program, op)
+        rule, inference = rule_for(self._program, op), self._program.inference
+        symbols = inference.fresh_symbols
         try:
             if rule is not None:
                 edges = apply_rule(rule, view, values)
@@ -40,6 +41,10 @@ class OpGrower:
             raise RuleError(
                 f"{op}: its rule failed with {type(error).__name__}: {error}"
             ) from error
+        # A user's rule may have a state, or be for the model's own ops alone.
+        is_users = (op.domain, op.op_type) in self._program.rules or not (rule and rule.is_built_in)
+        if is_users or inference.fresh_symbols != symbols:
+            self._program.ir._forbid_replay()
         return [
             None if edge is None else _typed_like(edge, x) for edge, x in zip(edges, view.inputs)
         ]
@@ -69,6 +74,8 @@ def _typed_like(gradient: Value, x: Value) -> Tensor:
 
 
 def grow_sum(tensor: Tensor, edges: Sequence[Tensor]) -> Tensor:
-    x = Value(tensor)
+    x, symbols = Value(tensor), current().inference.fresh_symbols
     total = arrays.add_all([Value(edge) for edge in edges]) if edges else arrays.zeros_like(x)
+    if current().inference.fresh_symbols != symbols:
+        tensor.graph.ir._forbid_replay()
     return _typed_like(total, x)

@@ -161,9 +161,8 @@ class Autodiff:
         if graph.id in infos:
             called[graph.id] = infos[graph.id]
         bwd = ir.create_graph(ir.unique_graph_id(f"{graph.id}_bwd"))
-        helper = BackwardsGraphCreatorHelper(
-            graph, bwd, OpGrower(self._program, self._iterations, called), grow_sum
-        )
+        grow_op = OpGrower(self._program, self._iterations, called)
+        helper = BackwardsGraphCreatorHelper(graph, bwd, grow_op, grow_sum, _replay=True)
         stamp = ir.stamp(graph.id, b"")
         try:
             with building(bwd, self._program.inference):
