@@ -115,7 +115,7 @@ EXPORTERS: dict[str, Callable[[Case, WithLoss, Path], None]] = {
 }
 
 
-def _normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
+def normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.standard_normal(shape, dtype=np.float32)
 
 
@@ -123,26 +123,26 @@ def _tokens(rng: np.random.Generator, batch: int, length: int) -> np.ndarray:
     return rng.integers(1000, 20000, (batch, length))
 
 
-def _padded_text(rng: np.random.Generator, batch: int, length: int) -> Feeds:
+def padded_text(rng: np.random.Generator, batch: int, length: int) -> Feeds:
     mask = np.ones((batch, length), np.int64)
     mask[-1, -3:] = 0
     return {"input_ids": _tokens(rng, batch, length), "attention_mask": mask}
 
 
-def _sentence_pairs(rng: np.random.Generator, batch: int, length: int) -> Feeds:
+def sentence_pairs(rng: np.random.Generator, batch: int, length: int) -> Feeds:
     segments = rng.integers(0, 2, (batch, length))
-    return {**_padded_text(rng, batch, length), "token_type_ids": segments}
+    return {**padded_text(rng, batch, length), "token_type_ids": segments}
 
 
 def _embedding_feeds(rng: np.random.Generator) -> list[Feeds]:
-    return [{**_sentence_pairs(rng, 2, 16), "target": _normal(rng, 2, 384)}]
+    return [{**sentence_pairs(rng, 2, 16), "target": normal(rng, 2, 384)}]
 
 
 def _hidden_state_feeds(rng: np.random.Generator) -> list[Feeds]:
     return [
         {
-            **_sentence_pairs(rng, batch, length),
-            "last_hidden_state_grad": _normal(rng, batch, length, 384),
+            **sentence_pairs(rng, batch, length),
+            "last_hidden_state_grad": normal(rng, batch, length, 384),
         }
         for batch in (1, 3)
         for length in (7, 24)
@@ -150,19 +150,19 @@ def _hidden_state_feeds(rng: np.random.Generator) -> list[Feeds]:
 
 
 def _image_feeds(rng: np.random.Generator) -> list[Feeds]:
-    return [{"pixel_values": _normal(rng, 2, 3, 224, 224), "labels": rng.integers(0, 1000, 2)}]
+    return [{"pixel_values": normal(rng, 2, 3, 224, 224), "labels": rng.integers(0, 1000, 2)}]
 
 
 def _text_feeds(rng: np.random.Generator) -> list[Feeds]:
-    return [_padded_text(rng, 2, 16)]
+    return [padded_text(rng, 2, 16)]
 
 
 def _speech_feeds(rng: np.random.Generator) -> list[Feeds]:
-    return [{"input_features": _normal(rng, 1, 80, 3000), "decoder_input_ids": _tokens(rng, 1, 8)}]
+    return [{"input_features": normal(rng, 1, 80, 3000), "decoder_input_ids": _tokens(rng, 1, 8)}]
 
 
 def _translation_feeds(rng: np.random.Generator) -> list[Feeds]:
-    return [{**_padded_text(rng, 2, 16), "decoder_input_ids": _tokens(rng, 2, 8)}]
+    return [{**padded_text(rng, 2, 16), "decoder_input_ids": _tokens(rng, 2, 8)}]
 
 
 def _hidden_state(model: Any, inputs: Tensors) -> torch.Tensor:

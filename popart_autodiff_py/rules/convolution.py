@@ -1,15 +1,20 @@
-"""Conv and ConvTranspose, each of which is the other's gradient."""
+"""Conv and ConvTranspose, each of which is the other's gradient.
+
+Each gradient takes the form that becomes the best-shaped matrix product in a runtime.
+"""
+
+from typing import Sequence
 
 from ..ir import arrays
-from ..ir.builder import Value
+from ..ir.builder import Size, Value, ops
 from ..ir.op_view import OpView
 from . import windows
 from .applying import Gradients
 from .registry import rule
+from .windows import Window
 
-
-def _by_bias(g: Value) -> Value:
-    return arrays.reduce_sum(g, [0, *range(2, g.rank)])
+#: Runtimes have fast convolutions for no more spatial axes than this.
+_MOST_FAST_AXES = 3
 
 
 @rule("Conv")
@@ -17,8 +22,8 @@ def conv(op: OpView, g: Value) -> Gradients:
     x, w = op.inputs[:2]
     window = windows.window_of(op, op.attrs.get("kernel_shape") or w.dims[2:], x, g)
     return (
-        lambda: windows.spread(g, w, window, x.dims[2:]),
-        lambda: windows.kernel_gradient(x, g, window),
+        lambda: _by_image(g, w, window, x),
+        lambda: _by_kernel(x, g, window),
         lambda: _by_bias(g),
     )
 
@@ -29,6 +34,77 @@ def conv_transpose(op: OpView, g: Value) -> Gradients:
     window = windows.window_of(op, op.attrs.get("kernel_shape") or w.dims[2:], g, x)
     return (
         lambda: windows.convolve(g, w, window, x.dims[2:]),
-        lambda: windows.kernel_gradient(g, x, window),
+        lambda: _by_kernel(g, x, window),
         lambda: _by_bias(g),
     )
+
+
+def _by_bias(g: Value) -> Value:
+    return arrays.reduce_sum(g, [0, *range(2, g.rank)])
+
+
+def _are_all(sizes: Sequence[Size], wanted: int) -> bool:
+    return all(isinstance(size, int) and size == wanted for size in sizes)
+
+
+def _is_pointwise(window: Window) -> bool:
+    return window.group == 1 and _are_all(window.kernel, 1)
+
+
+def _has_small_images(image: Value, g: Value) -> bool:
+    """Whether a pointwise kernel outweighs one sample, so that the batch is best joined."""
+    sizes = (image.shape[1], *g.shape[1:])
+    if not all(isinstance(size, int) for size in sizes):
+        return True
+    inputs, outputs, *counts = sizes
+    return arrays.product(counts) * (inputs + outputs) <= inputs * outputs
+
+
+def _by_channel(x: Value) -> Value:
+    """A matrix with a row for each channel."""
+    return ops.Flatten(arrays.swap_axes(x, 0, 1), axis=1)
+
+
+def _by_image(g: Value, w: Value, window: Window, x: Value) -> Value:
+    keeps_size = g.shape[2:] == x.shape[2:] and _are_all(window.strides, 1)
+    if _is_pointwise(window) and keeps_size and _has_small_images(x, g):
+        batch, channels, *sizes = x.dims
+        rows = ops.Gemm(ops.Flatten(w, axis=1), _by_channel(g), transA=1)
+        return arrays.swap_axes(arrays.reshape(rows, [channels, batch, *sizes]), 0, 1)
+    return windows.spread(g, w, window, x.dims[2:])
+
+
+def _by_kernel(image: Value, g: Value, window: Window) -> Value:
+    """`g` has an element for each window on `image`."""
+    image, pads = windows.padded(image, window, g.dims[2:])
+    if _is_pointwise(window) and _are_all(pads, 0):
+        return _by_pointwise_kernel(image, g, window)
+    # Otherwise it is a convolution over the batch, with strides and dilations exchanged.
+    exchanged = window._replace(strides=window.dilations, dilations=window.strides)
+    filters, count = arrays.swap_axes(g, 0, 1), len(window.kernel)
+    batch, channels, *sizes = image.dims
+    share = channels if window.group == 1 else channels // window.group
+    grouped = arrays.reshape(image, [batch, window.group, share, *sizes])
+    if count >= _MOST_FAST_AXES:
+        joined = [share, batch * window.group, *sizes]
+        by_channel = arrays.reshape(arrays.swap_axes(grouped, 0, 2), joined)
+        found = ops.Conv(by_channel, filters, **windows.conv_attrs(exchanged, pads))
+        return arrays.swap_axes(found, 0, 1)
+    # With the channels as one more spatial axis it is one wide product, in the kernel's layout.
+    by_group = image if window.group == 1 else arrays.swap_axes(grouped, 0, 1)
+    volume = arrays.reshape(by_group, [1, batch * window.group, share, *sizes])
+    deeper = exchanged._replace(strides=[1, *window.dilations], dilations=[1, *window.strides])
+    attrs = windows.conv_attrs(deeper, [0, *pads[:count], 0, *pads[count:]])
+    return ops.Squeeze(ops.Conv(volume, ops.Unsqueeze(filters, [2]), **attrs), [0])
+
+
+def _by_pointwise_kernel(image: Value, g: Value, window: Window) -> Value:
+    axes = range(2, g.rank)
+    if not _are_all(window.strides, 1):
+        ends = [arrays.END] * len(axes)
+        image = ops.Slice(image, [0] * len(axes), ends, list(axes), list(window.strides))
+    if _has_small_images(image, g):
+        return arrays.unsqueeze(ops.Gemm(_by_channel(g), _by_channel(image), transB=1), axes)
+    positions = arrays.product(g.dims[2:])
+    left, right = (arrays.reshape(each, [*each.dims[:2], positions]) for each in (g, image))
+    return arrays.unsqueeze(arrays.reduce_sum(left @ arrays.swap_axes(right, 1, 2), [0]), axes)

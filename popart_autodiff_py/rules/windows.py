@@ -1,4 +1,4 @@
-"""The geometry of a sliding window, and the two gradients of a convolution over it."""
+"""The geometry of a sliding window, and convolutions over it in both directions."""
 
 from typing import List, NamedTuple, Sequence, Tuple
 
@@ -85,7 +85,7 @@ def _are_static(sizes: Sequence[Size]) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
-def _attrs(window: Window, pads: Sequence[Size]) -> dict:
+def conv_attrs(window: Window, pads: Sequence[Size]) -> dict:
     return {
         "strides": window.strides,
         "dilations": window.dilations,
@@ -98,15 +98,15 @@ def spread(windows: Value, kernel: Value, window: Window, image: Sequence[Size])
     """The transposed convolution: each window adds its kernel to an image of this size."""
     after = window.after(image, windows.dims[2:])
     if _are_static([*window.before, *after]):
-        attrs = _attrs(window, [*window.before, *map(_at_least_zero, after)])
+        attrs = conv_attrs(window, [*window.before, *map(_at_least_zero, after)])
         extra = [_at_least_zero(-size) for size in after]
         if all(size < stride for size, stride in zip(extra, window.strides)):
             return ops.ConvTranspose(windows, kernel, output_padding=extra, **attrs)
-    whole = ops.ConvTranspose(windows, kernel, **_attrs(window, [0] * 2 * len(image)))
+    whole = ops.ConvTranspose(windows, kernel, **conv_attrs(window, [0] * 2 * len(image)))
     return fit(whole, [-size for size in window.before], [-size for size in after])
 
 
-def _padded(image: Value, window: Window, counts: Sequence[Size]) -> Tuple[Value, List[Size]]:
+def padded(image: Value, window: Window, counts: Sequence[Size]) -> Tuple[Value, List[Size]]:
     """An image and `pads` that together span exactly so many windows."""
     after = window.after(image.dims[2:], counts)
     zeros: List[Size] = [0] * len(counts)
@@ -117,20 +117,5 @@ def _padded(image: Value, window: Window, counts: Sequence[Size]) -> Tuple[Value
 
 
 def convolve(image: Value, kernel: Value, window: Window, counts: Sequence[Size]) -> Value:
-    image, pads = _padded(image, window, counts)
-    return ops.Conv(image, kernel, **_attrs(window, pads))
-
-
-def kernel_gradient(image: Value, windows: Value, window: Window) -> Value:
-    """A convolution over the batch, with strides and dilations exchanged."""
-    image, pads = _padded(image, window, windows.dims[2:])
-    if window.group == 1:
-        by_channel = arrays.swap_axes(image, 0, 1)
-    else:
-        batch, channels, *sizes = image.dims
-        grouped = arrays.reshape(image, [batch, window.group, channels // window.group, *sizes])
-        joined = [channels // window.group, batch * window.group, *sizes]
-        by_channel = arrays.reshape(arrays.swap_axes(grouped, 0, 2), joined)
-    exchanged = window._replace(strides=window.dilations, dilations=window.strides)
-    result = ops.Conv(by_channel, arrays.swap_axes(windows, 0, 1), **_attrs(exchanged, pads))
-    return arrays.swap_axes(result, 0, 1)
+    image, pads = padded(image, window, counts)
+    return ops.Conv(image, kernel, **conv_attrs(window, pads))
