@@ -70,18 +70,24 @@ def test_ctrl_c_saves_and_the_run_resumes_to_the_same_bits(data, at, tmp_path):
 
 # Runs are forked from one process, which spares each of them the imports.
 KILLING = """
-import os, random, signal, sys, time
+import os, random, signal, traceback
 from tests.training.samples import labelled, layered, trainer
 
-def run(name, hook=None):
+def train(name, hook):
+    training = trainer(layered(hidden=256), seed=5)
+    hook()
+    training.fit(labelled(50), epochs=20, batch_size=8, accumulate=2, schedule="linear",
+                 checkpoint=name, checkpoint_every=3, metrics=name + ".jsonl")
+
+def run(name, hook=lambda: None):
     child = os.fork()
     if not child:
-        training = trainer(layered(hidden=256), seed=5)
-        if hook:
-            hook()
-        training.fit(labelled(50), epochs=20, batch_size=8, accumulate=2, schedule="linear",
-                     checkpoint=name, checkpoint_every=3, metrics=name + ".jsonl")
-        os._exit(0)
+        try:  # A forked process that exits in the usual way waits for threads that it lacks.
+            train(name, hook)
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
     return os.waitpid(child, 0)[1]
 
 def die(*_):

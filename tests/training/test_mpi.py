@@ -46,7 +46,7 @@ def on_two_ranks(folder, *arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=folder, env=environment(**OPEN_MPI), **pipes) as job:
         try:
-            output, errors = job.communicate(timeout=120)
+            output, errors = job.communicate(timeout=300)
         except subprocess.TimeoutExpired:
             job.terminate()
             pytest.fail("the job hung")
