@@ -11,11 +11,17 @@ from .registry import decomposition, rule
 _AXIS_IS_INPUT_FROM = 20
 
 
-def _transform(op: OpView, x: Value, axis: Value, inverse: bool = False) -> Value:
+def _transform(op: OpView, x: Value, axis: Value) -> Value:
     """Two-sided, and as long as `x` is."""
     if op.opset >= _AXIS_IS_INPUT_FROM:
-        return ops.DFT(x, None, axis, inverse=inverse)
-    return ops.DFT(x, axis=(axis.type.content or ())[0], inverse=inverse)
+        return ops.DFT(x, None, axis)
+    return ops.DFT(x, axis=(axis.type.content or ())[0])
+
+
+def _adjoint(op: OpView, x: Value, axis: Value) -> Value:
+    """Not by the inverse transform, whose 1 / n ONNX Runtime rounds to float32 in any type."""
+    conjugate = constant([1, -1], x.dtype)
+    return _transform(op, x * conjugate, axis) * conjugate
 
 
 def _size(x: Value, axis: Value) -> Value:
@@ -45,8 +51,7 @@ def dft(op: OpView, g: Value) -> Gradients:
             found = found * ops.Reshape(counts, shape)
     else:
         count = _size(x, axis) if length is None else arrays.scalar(length)
-        found = _transform(op, _resized(wide, axis, count), axis, inverse=True)
-        found = found * arrays.cast(count, wide.dtype)
+        found = _adjoint(op, _resized(wide, axis, count), axis)
     found = arrays.slice_axis(_resized(found, axis, _size(x, axis)), -1, 0, x.dim(-1))
     return arrays.cast(found, g.dtype)
 

@@ -102,3 +102,16 @@ def test_inverting_a_one_sided_spectrum_that_may_be_too_short(size, length):
     text = f"""g (double[2, {size}, 2] x) => (double[2, {length}, 1] y) {{
         y = DFT<inverse = 1, onesided = 1>(x, length) }}"""
     assert_derivatives(parse(text, length=length), normal(0, x=(2, 3, 2)), strategies=_KEEPING)
+
+
+@pytest.mark.parametrize("onesided", [0, 1])
+@pytest.mark.parametrize("length", [6, 7])
+def test_a_transform_of_any_length_keeps_the_precision_of_float64(length, onesided):
+    text = f"""g (double[1, {length}, 1] x) => (double[1, ?, 2] y) {{
+        y = DFT<onesided = {onesided}>(x) }}"""
+    derived = pad.vjp(parse(text))
+    g = normal(0, g=(1, length // 2 + 1 if onesided else length, 2))["g"]
+    expected = np.fft.ifft(g[..., 0] + 1j * g[..., 1], length).real[..., None] * length
+    assert_close(
+        run(derived, {"x": np.ones((1, length, 1)), "y_grad": g})["x_grad"], expected, 1e-13
+    )
