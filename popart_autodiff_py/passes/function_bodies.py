@@ -8,7 +8,7 @@ from onnx import AttributeProto, FunctionProto, helper
 from onnx.defs import OpSchema
 
 from .. import _core
-from ..errors import RuleError
+from ..errors import RuleError, UnsupportedError
 from ..ir import attributes, control_flow, types
 from ..ir.arrays import zeros_like
 from ..ir.builder import Value
@@ -53,12 +53,22 @@ def expand_body(program: Program, op: OpView) -> Replacement:
     schema = program.inference.schema(op.op.domain, op.op_type)
     if schema is None or not has_body(schema):
         return None
+    if op.op.callees:  # They are not among its attributes, so the body would go without them.
+        graphs = " and ".join(callee.attribute for callee in op.op.callees)
+        raise UnsupportedError(
+            f"its function body cannot be used with {graphs}; replace it by standard ops"
+        )
     given = attributes.parse(op.op.attributes)
     named = {each.name for each in given}
     defaults = [a.default_value for name, a in schema.attributes.items() if name not in named]
     attrs = given + [each for each in defaults if each.type]
     function = FunctionProto.FromString(_body_of(schema, op, attrs))
     if not function.node:
+        if any(value is not None and not value.type.is_static for value in op.inputs):
+            raise UnsupportedError(
+                "ONNX gives no function body for it while sizes of its inputs are unknown; give "
+                "the shapes of the model's inputs with shapes= (--shape), or write a rule"
+            )
         return None
     # A body may leave the outputs that were not asked for undefined.
     made = {name for node in function.node for name in node.output}

@@ -59,12 +59,13 @@ _OF_ONE_ELEMENT: Dict[str, Callable[[Value], Value]] = {
     "ReduceL1": ops.Abs,
     "ReduceL2": ops.Abs,
     "ReduceLogSum": ops.Log,
+    **{f"Reduce{name}": ops.Identity for name in "Sum Mean Max Min Prod LogSumExp".split()},
 }
 
 
 @decomposition(*_OF_ONE_ELEMENT)
 def over_no_axes(op: OpView) -> Replacement:
-    """Older releases of ONNX Runtime return the input, which the rules would not match."""
+    """ONNX Runtime 1.19 returns the input as it is, or reduces every axis of an empty one."""
     is_elementwise = op.attrs["noop_with_empty_axes"] and _Reduction(op).axes == []
     return _OF_ONE_ELEMENT[op.op_type](op.x) if is_elementwise else None
 

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import Any, Dict, NamedTuple
+from typing import Any, Dict, NamedTuple, Optional
 
 import numpy as np
 import onnx
@@ -17,6 +17,8 @@ class NodeCase(NamedTuple):
     model: onnx.ModelProto
     feeds: Dict[str, Any]
     published: Dict[str, Any]
+    #: The same function in other ops, for where ONNX Runtime may depart from the specification.
+    twin: Optional[onnx.ModelProto] = None
 
 
 @functools.lru_cache(maxsize=None)

@@ -419,8 +419,9 @@ def drawn_case(op_type, seed):
         imports = [helper.make_opsetid("", opset)]
         version = helper.find_min_ir_version_for(imports)
         model = helper.make_model(graph, opset_imports=imports, ir_version=version)
+        twin = _without_noop(model, attrs, feeds)
         try:
-            outputs = on_runtime(model)(feeds)
+            outputs = on_runtime(twin or model)(feeds)
         except Exception:  # Its errors share no base class.
             continue
         del model.graph.output[:]
@@ -433,5 +434,21 @@ def drawn_case(op_type, seed):
             else str(v.tolist())
             for v in map(feeds.get, reads)
         ]
-        return NodeCase(f"{op_type}-{seed} v{opset} {shown} {attrs}", model, feeds, outputs)
+        return NodeCase(f"{op_type}-{seed} v{opset} {shown} {attrs}", model, feeds, outputs, twin)
     return None
+
+
+def _without_noop(model, attrs, feeds):
+    """A reduction over no axes as one over a new axis. ONNX Runtime 1.19 gets the first wrong."""
+    if not attrs.get("noop_with_empty_axes") or np.size(feeds.get("x1", ())):
+        return None
+    twin = onnx.ModelProto.FromString(model.SerializeToString())
+    op_type, last = twin.graph.node.pop().op_type, [feeds["x0"].ndim]
+    twin.graph.node.extend(
+        [
+            helper.make_node("Constant", [], ["last"], value_ints=last),
+            helper.make_node("Unsqueeze", ["x0", "last"], ["longer"]),
+            helper.make_node(op_type, ["longer", "last"], ["y0"], keepdims=0),
+        ]
+    )
+    return twin

@@ -51,7 +51,7 @@ class Evidence(NamedTuple):
 def judge(case, rules=None):
     if not _wrt(case) or not float_names(case.published):
         return Verdict(case.name, NO_FLOATS)
-    found = cases.runnable(case)
+    found = cases.runnable(case._replace(model=case.twin or case.model))
     if found is None:
         return Verdict(case.name, NOT_RUN)
     stamped, outputs = found
@@ -60,7 +60,7 @@ def judge(case, rules=None):
     evidence = _evidence(stamped, outputs)
     if not evidence.probes:
         return Verdict(case.name, NOT_SMOOTH)
-    verdict = _held_to(evidence, stamped, rules)
+    verdict = _held_to(evidence, case if case.twin else stamped, rules)
     # Where ONNX Runtime departs from the published outputs, a decomposition may follow either.
     if verdict.outcome == WRONG and not agree(outputs, case.published, 10 * evidence.rounding):
         published = _evidence(stamped, case.published)

@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import popart_autodiff_py as pad
+from tests.rules.evaluating import evaluator
 from tests.rules.table import runnable_cases
 from tests.support import differences
 from tests.support.models import checked, op_types, parse, run
@@ -126,10 +127,9 @@ def test_bfloat16(row):
     derived = differentiated(row, model)
     if helper.tensor_dtype_to_np_dtype(BFLOAT16).name != "bfloat16":
         return  # This onnx has no array type for it.
-    if {"Scan", "DFT"}.intersection(op_types(derived)):
-        return  # The evaluator cannot scan backwards, nor transform this type.
-    evaluate = differences.evaluator(derived.to_proto())
-    assert_right(row, derived, feeds, evaluate, _TOLERANCES[BFLOAT16])
+    if "DFT" in op_types(derived):
+        return  # The evaluator cannot transform this type.
+    assert_right(row, derived, feeds, evaluator(derived.to_proto()), _TOLERANCES[BFLOAT16])
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import popart_autodiff_py as pad
+from tests.rules.evaluating import evaluator
 from tests.rules.table.windows import IS_OLD_RUNTIME
 from tests.support.models import assert_close, checked, f32, op_types, parse, run
 
@@ -96,7 +97,9 @@ def test_an_empty_input_gives_zeros(op_type, steps, batch):
     feeds = feeds_for([0] * batch, steps)
     seeds = {"y0_grad": np.ones((steps, 2, batch, 2)), "y1_grad": np.ones((2, batch, 2))}
     feeds.update({name: f32(seed) for name, seed in seeds.items()})
-    found = run(pad.vjp(layer(op_type), wrt=["X", "h", "R"]), feeds)
+    derived = pad.vjp(layer(op_type), wrt=["X", "h", "R"]).to_proto()
+    # The old runtime's Gemm cannot sum over an empty batch, and its own GRU and LSTM abort on one.
+    found = evaluator(derived)(feeds) if IS_OLD_RUNTIME and not batch else run(derived, feeds)
     assert found["y0"].shape == (steps, 2, batch, 2)
     assert found["X_grad"].shape == (steps, batch, 3)
     assert not any(value.any() for value in found.values())

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import popart_autodiff_py as pad
+from tests.rules.evaluating import evaluator
 from tests.rules.table import NEWEST_OPSET, all_cases
 from tests.support import differences
 from tests.support.models import assert_close, checked, op_types, run
@@ -51,21 +52,22 @@ def seeded(model, seeds):
     return {model.seeds[name]: value for name, value in seeds.items()}
 
 
-def _runs(model, feeds):
+def _runs(row, model, feeds):
     """ONNX's evaluator stands in for opsets that ONNX Runtime does not know yet."""
-    proto = checked(model).to_proto()
+    proto, runs = checked(model).to_proto(), {}
     standard = next(each for each in proto.opset_import if not each.domain)
     if standard.version > NEWEST_OPSET:
-        if "Scan" not in op_types(proto):
-            return {"evaluator": differences.evaluator(proto)(feeds)}
-        # The evaluator cannot scan backwards, and what is left of a decomposed op is not new.
+        runs["evaluator"] = evaluator(proto)(feeds)
+        if row.op_type in op_types(proto):
+            return runs
+        # What is left of a decomposed op is not new.
         standard.version = NEWEST_OPSET
         proto.ir_version = onnx.helper.find_min_ir_version_for([standard])
-    return {"optimised": run(proto, feeds), "plain": run(proto, feeds, optimise=False)}
+    return {**runs, "optimised": run(proto, feeds), "plain": run(proto, feeds, optimise=False)}
 
 
-def assert_gives(model, feeds, expected):
-    for how, found in _runs(model, feeds).items():
+def assert_gives(row, model, feeds, expected):
+    for how, found in _runs(row, model, feeds).items():
         for name, value in expected.items():
             assert found[name].dtype == np.float32
             assert_close(found[name], value, what=f"{name}, {how}")
@@ -76,7 +78,7 @@ def test_reverse(row, variant):
     model = pad.vjp(row.model(variant), row.of, row.wrt)
     expected = {model.gradients[name]: value for name, value in expected_vjp(row).items()}
     expected.update({name: row.expected[name] for name in row.of})
-    assert_gives(model, {**row.feeds(variant), **seeded(model, cotangents(row))}, expected)
+    assert_gives(row, model, {**row.feeds(variant), **seeded(model, cotangents(row))}, expected)
 
 
 @every_row
@@ -84,7 +86,7 @@ def test_forward(row, variant):
     model = pad.jvp(row.model(variant), row.of, row.wrt)
     slopes = differences.jvp(row.function, row.feeds(), tangents(row))
     expected = {model.tangents[name]: slopes[name] for name in row.of}
-    assert_gives(model, {**row.feeds(variant), **seeded(model, tangents(row))}, expected)
+    assert_gives(row, model, {**row.feeds(variant), **seeded(model, tangents(row))}, expected)
 
 
 @every_row
@@ -94,4 +96,4 @@ def test_second_order(row, variant):
     directions = {first.gradients[name]: value for name, value in tangents(row).items()}
     feeds = {**row.feeds(variant), **seeded(first, cotangents(row)), **seeded(second, directions)}
     expected = {second.gradients[name]: value for name, value in expected_hvp(row).items()}
-    assert_gives(second, feeds, expected)
+    assert_gives(row, second, feeds, expected)

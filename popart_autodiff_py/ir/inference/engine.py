@@ -22,6 +22,10 @@ Outputs = Tuple[TensorType, ...]
 _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 #: What a model that cannot run makes our own functions raise. The runtime reports such a model.
 _NO_ANSWER = (UnknownError, ArithmeticError, IndexError, KeyError, TypeError, ValueError)
+_ONLY_DTYPE = {
+    frozenset({f"tensor({name.lower()})"}): dtype
+    for name, dtype in onnx.TensorProto.DataType.items()
+}
 
 
 class Inference:
@@ -132,8 +136,7 @@ def _infer_as_model(
 
 def _fixed_dtypes(schema: OpSchema, count: int) -> Outputs:
     """What an op gives whatever it is given, as a comparison gives bool."""
-    fixed = {frozenset({"tensor(bool)"}): types.BOOL, frozenset({"tensor(int64)"}): types.INT64}
-    formal = [TensorType(fixed.get(frozenset(each.types), 0)) for each in schema.outputs]
+    formal = [TensorType(_ONLY_DTYPE.get(frozenset(each.types), 0)) for each in schema.outputs]
     return tuple(formal[min(slot, len(formal) - 1)] for slot in range(count))
 
 

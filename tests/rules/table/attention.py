@@ -109,6 +109,11 @@ CASES = [
     linear_attention("gated_delta", x(1, 2, 2, 1), x(1, 2, 2, high=0), x(1, 2, 2, low=0, high=1)),
     linear_attention("gated", None, x(1, 2, 2, high=0), v_heads=2, outputs=3),
     causal_conv(x(1, 2, 3), fixed(2, 1, 2)),
+    causal_conv(x(2, 2, 4), x(2, 1, 3)),
+    causal_conv(x(2, 2, 1), x(2, 1, 3), x(2), x(2, 2, 2), activation="swish"),
+    causal_conv(x(1, 2, 3), x(2, 1, 2), None, x(1, 2, 2), dilation=2, opset=29),
+    causal_conv(x(1, 2, 2), x(2, 1, 1), x(2)),
+    causal_conv(fixed(1, 2, 3), x(2, 1, 2)),
     causal_conv(x(2, 2, 1), fixed(2, 1, 3), x(2), x(2, 2, 2), activation="silu"),
     causal_conv(x(1, 2, 3), fixed(2, 1, 2), x(2), x(1, 2, 2), dilation=2, opset=29),
 ]
