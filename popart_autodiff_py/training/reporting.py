@@ -3,10 +3,11 @@
 import array
 import contextlib
 import json
+import operator
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, Dict, List, Optional, TextIO
+from typing import Any, Dict, Iterator, Optional, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -50,11 +51,11 @@ class Reporter(contextlib.ExitStack):
         self._curves = {key: array.array("d") for key in ("loss", "validation_loss")}
         self._file: Optional[TextIO] = None
         if metrics is not None:
-            kept = [record for record in _read_metrics(metrics) if record["step"] <= step]
             with atomic_write(metrics) as file:
-                file.writelines(f"{json.dumps(record)}\n".encode() for record in kept)
-            for record in kept:
-                self._remember(record)
+                for record in _read_metrics(metrics):
+                    if record["step"] <= step:
+                        file.write(f"{json.dumps(record)}\n".encode())
+                        self._remember(record)
             self._file = self.enter_context(metrics.open("a", buffering=1, encoding="utf-8"))
         self._bar: Optional[Progress] = None
         if (sys.stderr is not None and sys.stderr.isatty()) if progress is None else progress:
@@ -114,14 +115,21 @@ def described(record: Record) -> str:
     )
 
 
-def _read_metrics(path: Path) -> List[Record]:
+def _read_metrics(path: Path) -> Iterator[Record]:
+    """One at a time, as a long run has millions. A kill may have cut the last line short."""
+    if not path.is_file():
+        return
     try:
-        *lines, cut_short = path.read_text(encoding="utf-8").split("\n") if path.is_file() else [""]
-        records = [json.loads(line) for line in lines]
-        if all(isinstance(r["step"], int) for r in records) and '{"step"'.startswith(cut_short[:7]):
-            return records
+        with path.open(encoding="utf-8") as file:
+            for line in file:
+                if not line.endswith("\n") and '{"step"'.startswith(line[:7]):
+                    return
+                record = json.loads(line)
+                operator.index(record["step"])
+                yield record
     except OSError as error:
         raise TrainingError(f"cannot read '{path}': {error.strerror}") from None
     except (ValueError, TypeError, KeyError):
-        pass
-    raise TrainingError(f"'{path}' exists and is not a file of metrics; choose another name")
+        raise TrainingError(
+            f"'{path}' exists and is not a file of metrics; choose another name"
+        ) from None

@@ -231,6 +231,14 @@ def test_schedules_validation_and_metrics(tmp_path):
         training.fit(DATA, epochs=3)
 
 
+def test_a_line_of_metrics_that_was_cut_short_is_dropped(tmp_path):
+    path, training = tmp_path / "metrics", trainer()
+    training.fit(DATA, metrics=path)
+    path.write_text(path.read_text() + '{"step": 2, "ep')
+    training.fit(DATA, metrics=path)
+    assert [json.loads(line)["step"] for line in path.read_text().splitlines()] == [1, 1, 2, 2]
+
+
 def test_the_plot_and_the_bar(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     trainer().fit(DATA, epochs=2, validation=DATA, plot=tmp_path / "loss.svg")
