@@ -123,9 +123,8 @@ assert run("killed") == 0
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_sigkill_at_any_moment_costs_no_bit(tmp_path):
-    found = subprocess.run(
-        [PYTHON, "-c", KILLING], cwd=tmp_path, env=environment(), capture_output=True, text=True
-    )
+    settings = {"cwd": tmp_path, "env": environment(), "timeout": 600}
+    found = subprocess.run([PYTHON, "-c", KILLING], capture_output=True, text=True, **settings)
     assert found.returncode == 0, found.stderr
     assert found.stdout.split().count(str(int(signal.SIGKILL))) >= 2
     assert_same_checkpoints(tmp_path / "killed", tmp_path / "unbroken")
