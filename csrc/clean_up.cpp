@@ -89,7 +89,8 @@ void skip_backward_copies(Graph& graph, const std::string& op_type) {
 
 void merge_repeated(Graph& graph) {
   Determinism determinism;
-  std::unordered_set<const Op*, HashWork, SameWork> seen;
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_set<const Op*, HashWork, SameWork> seen(graph.ops_created(), &arena);
   for (Op* op : graph.schedule()) {
     if (role_of(*op) == Role::Forward || !determinism.holds_for(*op)) continue;
     const auto [first, is_new] = seen.insert(op);

@@ -13,7 +13,7 @@ void check_coverage(Graph& graph, const CalledGraphsGradInfo& info) {
     fail("graph '", graph.id(), "' is being differentiated, so it cannot be among the called ",
          "graphs that have gradient information");
   }
-  for (const Op* op : graph.ops()) {
+  for (const Op* op : graph.may_call() ? graph.ops() : Ops()) {
     for (const Callee& callee : op->callees()) {
       if (info.count(callee.graph->id())) continue;
       fail(op->describe(), " calls graph '", callee.graph->id(), "', which has no gradient ",

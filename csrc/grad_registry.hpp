@@ -63,7 +63,8 @@ class GradRegistry {
     if (entry.received == entry.expected) (entry.expected ? complete_ : failed_).push_back(&key);
   }
 
-  std::string dump(const char* title, const std::vector<Key*>& keys) const {
+  template <typename Keys>
+  std::string dump(const char* title, const Keys& keys) const {
     std::ostringstream text;
     text << title << " of graph '" << graph_->id() << "'";
     for (const Key* key : keys) {

@@ -33,10 +33,24 @@ Ops Graph::call_sites() const {
   return sites;
 }
 
+std::size_t& Graph::count_of(const OpKind& kind) {
+  const auto [entry, is_new] = kind_positions_.try_emplace(&kind, kind_counts_.size());
+  if (is_new) kind_counts_.emplace_back(&kind, 0);
+  return kind_counts_[entry->second].second;
+}
+
+std::vector<const OpKind*> Graph::kinds() const {
+  std::vector<const OpKind*> live;
+  for (const auto& [kind, count] : kind_counts_) {
+    if (count) live.push_back(kind);
+  }
+  return live;
+}
+
 Ops Graph::ops(std::size_t first_index) {
   Ops live;
-  for (std::size_t index = first_index; index < ops_.size(); ++index) {
-    if (!ops_[index].erased()) live.push_back(&ops_[index]);
+  for (std::size_t index = first_index; index < live_ops_.size(); ++index) {
+    if (live_ops_[index]) live.push_back(live_ops_[index]);
   }
   return live;
 }
@@ -50,6 +64,7 @@ Tensors Graph::tensors() {
 }
 
 Ops Graph::schedule() {
+  if (in_order_) return ops();
   enum State : char { Unseen, Open, Done };
   std::vector<State> state(ops_.size(), Unseen);
   std::vector<Use> stack;
@@ -80,10 +95,7 @@ Ops Graph::schedule() {
   return order;
 }
 
-Tensor* Graph::find(std::string_view name) const {
-  const auto found = by_name_.find(name);
-  return found == by_name_.end() ? nullptr : found->second;
-}
+Tensor* Graph::find(std::string_view name) const { return by_name_.find(name); }
 
 Tensor& Graph::tensor(const std::string& name) const {
   Tensor* found = find(name);
@@ -124,8 +136,8 @@ Tensor& Graph::add_tensor(const std::string& name) {
   if (find(name)) {
     fail("tensor '", name, "' is defined twice in graph '", id_, "'; give each its own name");
   }
-  Tensor& tensor = tensors_.emplace_back(*this, tensors_.size(), name);
-  by_name_.emplace(tensor.name_, &tensor);
+  Tensor& tensor = tensors_.emplace_back(*this, tensors_.size(), name, memory_);
+  by_name_.insert(tensor);
   return tensor;
 }
 
@@ -166,9 +178,9 @@ void Graph::rename(Tensor& tensor, const std::string& name) {
   require(&tensor);
   if (name == tensor.name_) return;
   if (name.empty() || find(name)) fail("the name '", name, "' is not free in graph '", id_, "'");
-  by_name_.erase(tensor.name_);
+  by_name_.erase(tensor);
   tensor.name_ = name;
-  by_name_.emplace(tensor.name_, &tensor);
+  by_name_.insert(tensor);
 }
 
 void Graph::erase(Tensor& tensor) {
@@ -177,7 +189,7 @@ void Graph::erase(Tensor& tensor) {
       tensor.is_graph_output()) {
     fail(tensor.describe(), " is still connected, so it cannot be erased");
   }
-  by_name_.erase(tensor.name_);
+  by_name_.erase(tensor);
   tensor.erased_ = true;
 }
 
@@ -190,19 +202,19 @@ Tensor& Graph::capture(Tensor& outer) {
     inner = &add_input(unique_name(outer.name_));
     inner->copy_type_from(outer);
     inner->stops_gradient = outer.stops_gradient;
-    outer_of_inner_[inner] = &outer;
+    inner->captured_from_ = &outer;
   }
   return *inner;
 }
 
 Tensor* Graph::captured_from(const Tensor& input) const {
-  const auto found = outer_of_inner_.find(&input);
-  return found == outer_of_inner_.end() ? nullptr : found->second;
+  return &input.graph() == this ? input.captured_from_ : nullptr;
 }
 
 void Graph::link(Op& op, std::size_t slot, Tensor* tensor) {
   op.inputs_[slot] = tensor;
   if (!tensor) return;
+  if (tensor->producer_ && tensor->producer_->index() >= op.index()) in_order_ = false;
   op.use_positions_[slot] = tensor->uses_.size();
   tensor->uses_.push_back({&op, slot});
 }
@@ -227,7 +239,9 @@ Op& Graph::add_op(const OpKind& kind, const Tensors& inputs, const Tensors& outp
   }
   if (has_repeats(outputs)) fail("a ", kind.type, " in graph '", id_, "' names one output twice");
 
-  Op& op = ops_.emplace_back(*this, ops_.size(), kind);
+  Op& op = ops_.emplace_back(*this, ops_.size(), kind, memory_);
+  live_ops_.push_back(&op);
+  ++count_of(kind);
   op.provenance = ir_->provenance;
   set_op_inputs(op, inputs);
   set_op_outputs(op, outputs);
@@ -280,6 +294,7 @@ void Graph::set_op_output(Op& op, std::size_t slot, Tensor& tensor) {
   op.outputs_[slot] = &tensor;
   tensor.producer_ = &op;
   tensor.producer_slot_ = slot;
+  for (const Use& use : tensor.uses_) in_order_ = in_order_ && use.op->index() > op.index();
 }
 
 void Graph::set_callees(Op& op, std::vector<Callee> callees) {
@@ -291,6 +306,7 @@ void Graph::set_callees(Op& op, std::vector<Callee> callees) {
     if (callee.graph == this) fail(op.describe(), " calls its own graph; recursion is not allowed");
   }
   for (const Callee& callee : callees) callee.graph->past_callers_.push_back(&op);
+  may_call_ = may_call_ || !callees.empty();
   op.callees_ = std::move(callees);
 }
 
@@ -300,6 +316,8 @@ void Graph::erase(Op& op) {
   set_op_outputs(op, {});
   op.attributes_.reset();
   op.erased_ = true;
+  live_ops_[op.index()] = nullptr;
+  --count_of(op.kind());
 }
 
 void Graph::replace_uses(Tensor& from, Tensor& to) {

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <deque>
+#include <memory_resource>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
+#include "name_index.hpp"
 #include "op.hpp"
 
 namespace pad {
@@ -24,6 +26,11 @@ class Graph {
   const Tensors& outputs() const { return outputs_; }
   /// The live ops that call this graph.
   Ops call_sites() const;
+
+  /// The kinds of its ops, each once.
+  std::vector<const OpKind*> kinds() const;
+  /// False only if none of its ops calls a graph.
+  bool may_call() const { return may_call_; }
 
   /// In the order of creation.
   Ops ops(std::size_t first_index = 0);
@@ -77,18 +84,32 @@ class Graph {
   void require_unproduced(const Tensor& tensor) const;
   void link(Op& op, std::size_t slot, Tensor* tensor);
   void unlink(Op& op, std::size_t slot);
+  std::size_t& count_of(const OpKind& kind);
 
   Ir* ir_;
   std::string id_;
-  std::deque<Op> ops_;
-  std::deque<Tensor> tensors_;
+  /// Nodes last as long as the graph, so they and their lists lie side by side, and go at once.
+  std::pmr::monotonic_buffer_resource arena_;
+#ifdef __SANITIZE_ADDRESS__  // It cannot see an overrun inside an arena.
+  std::pmr::memory_resource* memory_ = std::pmr::new_delete_resource();
+#else
+  std::pmr::memory_resource* memory_ = &arena_;
+#endif
+  std::pmr::deque<Op> ops_{memory_};
+  std::pmr::deque<Tensor> tensors_{memory_};
+  /// By index, and null where erased. A walk over this does not touch the ops themselves.
+  Ops live_ops_;
+  /// Whether every op so far was created after those whose results it reads.
+  bool in_order_ = true;
+  std::vector<std::pair<const OpKind*, std::size_t>> kind_counts_;
+  std::unordered_map<const OpKind*, std::size_t> kind_positions_;
+  bool may_call_ = false;
   Tensors inputs_;
   Tensors outputs_;
   Ops past_callers_;
-  std::unordered_map<std::string_view, Tensor*> by_name_;
+  NameIndex by_name_;
   std::unordered_map<std::string, std::size_t> last_suffix_;
-  std::unordered_map<const Tensor*, Tensor*> inner_of_outer_;
-  std::unordered_map<const Tensor*, Tensor*> outer_of_inner_;
+  std::pmr::unordered_map<const Tensor*, Tensor*> inner_of_outer_{memory_};
 };
 
 }  // namespace pad

@@ -25,6 +25,7 @@ Tensors inline_graph(Graph& source, Graph& target, const Tensors& arguments) {
   }
   const auto copies_of = [&](const Tensors& tensors) {
     Tensors result;
+    result.reserve(tensors.size());
     for (const Tensor* tensor : tensors) {
       result.push_back(tensor ? copies.get(*tensor) : nullptr);
       if (tensor && !result.back()) {
@@ -43,6 +44,23 @@ Tensors inline_graph(Graph& source, Graph& target, const Tensors& arguments) {
     if (keeps_names) copy.name = op->name;
   }
   return copies_of(source.outputs());
+}
+
+std::vector<std::pair<std::string, Tensor*>> inline_backward(
+    Graph& fwd, const BwdGraphInfo& info, Graph& target,
+    const std::map<std::string, Tensor*>& seeds) {
+  Tensors arguments;
+  for (const auto& [id, type] : info.expected_inputs) {
+    const bool is_seed = type == ExpectedConnectionType::FwdGrad;
+    if (is_seed && !seeds.count(id)) fail("the gradient of tensor '", id, "' was not provided");
+    arguments.push_back(is_seed ? seeds.at(id) : &fwd.tensor(id));
+  }
+  const Tensors results = inline_graph(fwd.ir().graph(info.bwd_graph_id), target, arguments);
+  std::vector<std::pair<std::string, Tensor*>> gradients;
+  for (std::size_t k = 0; k < results.size() && k < info.expected_outputs.size(); ++k) {
+    gradients.emplace_back(info.expected_outputs[k].fwd_id, results[k]);
+  }
+  return gradients;
 }
 
 Op& requeue(Op& op) {

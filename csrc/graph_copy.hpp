@@ -1,7 +1,9 @@
 #pragma once
 
+#include <map>
 #include <string>
 
+#include "bwd_graph_info.hpp"
 #include "graph.hpp"
 
 namespace pad {
@@ -13,6 +15,12 @@ Tensor& add_tensor_like(Graph& target, const Tensor& original);
 /// returns the copies of its outputs. An argument of a third graph is captured, and one that
 /// nothing reads may be null. Graphs that the ops call are shared, not copied.
 Tensors inline_graph(Graph& source, Graph& target, const Tensors& arguments);
+
+/// `inline_graph` for a backward graph, which reads the tensors of `fwd` and, by their names, the
+/// gradients in `seeds`. Returns the gradients that it gives, by the same names.
+std::vector<std::pair<std::string, Tensor*>> inline_backward(
+    Graph& fwd, const BwdGraphInfo& info, Graph& target,
+    const std::map<std::string, Tensor*>& seeds);
 
 /// Replaces an op by a copy that is the newest of its graph, and so is scheduled last.
 Op& requeue(Op& op);

@@ -58,7 +58,7 @@ std::vector<Graph*> reachable_graphs(Graph& root) {
       continue;
     }
     stack.push_back({visit.graph, true});
-    for (const Op* op : visit.graph->ops()) {
+    for (const Op* op : visit.graph->may_call() ? visit.graph->ops() : Ops()) {
       for (const Callee& callee : op->callees()) stack.push_back({callee.graph, false});
     }
   }

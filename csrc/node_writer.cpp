@@ -36,6 +36,7 @@ std::string write_nodes(Graph& graph, unsigned field_number,
                         const std::unordered_map<const Op*, CallSpelling>& calls) {
   std::string out;
   std::string node;
+  std::string note;
   const auto write_names = [&](Field field, const Tensors& tensors, std::size_t count) {
     for (std::size_t slot = 0; slot < count; ++slot) {
       const auto other = renamed.find(tensors[slot]);
@@ -47,7 +48,9 @@ std::string write_nodes(Graph& graph, unsigned field_number,
     }
   };
 
-  std::unordered_set<std::string_view> op_names;  // ONNX Runtime refuses a repeated one.
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_set<std::string_view> op_names(
+      &arena);  // ONNX Runtime refuses a repeated one.
   for (const Op* op : graph.schedule()) {
     node.clear();
     const std::size_t num_inputs = op->inputs().size();
@@ -62,7 +65,7 @@ std::string write_nodes(Graph& graph, unsigned field_number,
     if (op->recomputed) {
       write_field(node, kDocString, "recomputed");
     } else if (op->is_backward()) {
-      write_field(node, kDocString, "gradient of " + op->provenance->origin);
+      write_field(node, kDocString, note.assign("gradient of ").append(op->provenance->origin));
     }
     if (!op->kind().domain.empty()) write_field(node, kDomain, op->kind().domain);
     write_field(out, field_number, node);

@@ -36,7 +36,12 @@ struct Provenance {
 
 class Op : public Node {
  public:
-  Op(Graph& graph, std::size_t index, const OpKind& kind) : Node(graph, index), kind_(&kind) {}
+  Op(Graph& graph, std::size_t index, const OpKind& kind, std::pmr::memory_resource* memory)
+      : Node(graph, index),
+        kind_(&kind),
+        inputs_(memory),
+        use_positions_(memory),
+        outputs_(memory) {}
 
   const OpKind& kind() const { return *kind_; }
   /// The op's name or, where it has none, that of its first output.
@@ -78,7 +83,7 @@ class Op : public Node {
   const OpKind* kind_;
   Tensors inputs_;
   /// Where each input lists this op among its uses, so that a use is dropped in constant time.
-  std::vector<std::size_t> use_positions_;
+  std::pmr::vector<std::size_t> use_positions_;
   Tensors outputs_;
   std::vector<Callee> callees_;
   std::shared_ptr<const std::string> attributes_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <memory_resource>
 #include <string>
 #include <utility>
 #include <vector>
@@ -19,15 +20,15 @@ struct Use {
 
 class Tensor : public Node {
  public:
-  Tensor(Graph& graph, std::size_t index, std::string name)
-      : Node(graph, index), name_(std::move(name)) {}
+  Tensor(Graph& graph, std::size_t index, std::string name, std::pmr::memory_resource* memory)
+      : Node(graph, index), name_(std::move(name)), uses_(memory) {}
 
   const std::string& name() const { return name_; }
   std::string describe() const { return "tensor '" + name_ + "'"; }
   Op* producer() const { return producer_; }
   /// Which of its producer's outputs this is.
   std::size_t producer_slot() const { return producer_slot_; }
-  const std::vector<Use>& uses() const { return uses_; }
+  const std::pmr::vector<Use>& uses() const { return uses_; }
   bool is_graph_input() const { return is_graph_input_; }
   bool is_graph_output() const { return times_output_ > 0; }
   bool carries_gradient() const { return differentiable && !stops_gradient; }
@@ -47,11 +48,12 @@ class Tensor : public Node {
   std::string name_;
   Op* producer_ = nullptr;
   std::size_t producer_slot_ = 0;
-  std::vector<Use> uses_;
+  std::pmr::vector<Use> uses_;
+  Tensor* captured_from_ = nullptr;
   bool is_graph_input_ = false;
   std::size_t times_output_ = 0;
 };
 
-using Tensors = std::vector<Tensor*>;
+using Tensors = std::pmr::vector<Tensor*>;
 
 }  // namespace pad

@@ -8,9 +8,9 @@ PYBIND11_MODULE(_core, module) {
   py::register_exception<pad::Error>(module, "GraphError", base);
 
   bind_ir(module);
-  bind_editing(module);
   bind_analyses(module);
   bind_growing(module);
+  bind_editing(module);
   bind_stitching(module);
   bind_memory(module);
   bind_optimizer(module);

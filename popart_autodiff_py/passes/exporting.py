@@ -61,19 +61,19 @@ class _Exporter:
         graph = proto.graph
         graph.name = source.graph.name or main.id
         graph.MergeFromString(self._nodes(main, {}, main, _GRAPH_NODES))
-        weights = {}
+        weights, unread = {}, set(_core.unread_inputs(main))
         for tensor in main.inputs:
             name = tensor.name
             weight = program.weights.get(name)
             if weight is None or name in program.overridable:
-                self._declare(graph.input.add(), tensor)
-            if weight and (
-                name in program.overridable or tensor.is_graph_output or tensor.consumers
-            ):
+                self._declare(graph.input, name, tensor, is_input=True)
+            if weight and (name in program.overridable or tensor not in unread):
                 weights[name] = weight
         for tensor in main.outputs:
-            self._declare(graph.output.add(), tensor)
+            self._declare(graph.output, tensor.name, tensor, tensor.is_graph_input)
         graph.value_info.extend(self._custom_types(main, {}))
+        if any(traits.DETACH in _core.op_kinds(each) for each in _core.reachable_graphs(main)):
+            proto.functions.append(_detach_function(program.opsets[""]))
         return program.model._derive(proto, weights)
 
     def _opsets(self, root: Graph) -> List[onnx.OperatorSetIdProto]:
@@ -81,15 +81,17 @@ class _Exporter:
         domains = sorted({"", *(domain for domain, _ in kinds)})
         return [helper.make_opsetid(each, self._program.opsets.get(each, 1)) for each in domains]
 
-    def _declare(self, target: onnx.ValueInfoProto, tensor: Tensor) -> None:
-        type, declared = Value(tensor).type, self._program.declared.get(tensor.name)
-        if declared is not None and self._main is self._program.graph:
-            target.CopyFrom(declared)
-            knows_better = type.dtype and type.shape is not None and not tensor.is_graph_input
-            if types.from_proto(declared.type).dtype and not knows_better:
-                return
-        target.name = tensor.name
-        target.type.CopyFrom(self._type_proto(type, tensor.is_graph_input))
+    def _declare(self, ends: Any, name: str, tensor: Tensor, is_input: bool) -> None:
+        declared = self._program.declared.get(name) if self._main is self._program.graph else None
+        type = tensor.type or types.UNKNOWN
+        if declared is None:
+            ends.add(name=name, type=self._type_proto(type, is_input))
+            return
+        ends.append(declared)
+        knows_better = type.dtype and type.shape is not None and not is_input
+        has_dtype = declared.type.tensor_type.elem_type in types.DTYPES
+        if knows_better or not (has_dtype or types.from_proto(declared.type).dtype):
+            ends[-1].type.CopyFrom(self._type_proto(type, is_input))
 
     def _custom_types(self, graph: Graph, names: Mapping[Tensor, str]) -> List[onnx.ValueInfoProto]:
         """ONNX cannot infer these."""
@@ -107,6 +109,8 @@ class _Exporter:
         return _core.write_nodes(graph, field, names, calls)
 
     def _spell_call(self, op: Op, names: Mapping[Tensor, str], top: Graph) -> Tuple[str, bytes]:
+        if (op.domain, op.op_type) == traits.DETACH:  # Under another name it would stop nothing.
+            return op.op_type, b""
         if not op.callees[0].attribute:
             return self._function(op), b""
         outer = op.inputs[len(op.inputs) - op.num_captures :]
@@ -163,6 +167,14 @@ class _Exporter:
         function.value_info.extend(self._custom_types(graph, {}))
         self._proto.functions.append(function)
         return name
+
+
+def _detach_function(opset: int) -> FunctionProto:
+    """So that any runtime can run it."""
+    body = [helper.make_node("Identity", ["x"], ["y"])]
+    return helper.make_function(
+        *traits.DETACH, ["x"], ["y"], body, [helper.make_opsetid("", opset)]
+    )
 
 
 def _outer_type(type: types.TensorType, is_input: bool) -> onnx.TypeProto:

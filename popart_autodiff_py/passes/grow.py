@@ -4,11 +4,13 @@ import dataclasses
 import warnings
 from typing import Callable, List, Mapping, Optional, Sequence, Tuple
 
+from .. import _core
 from ..core import StitchStrategy, Tensor
 from ..errors import AutodiffWarning, UnsupportedError
 from ..ir import arrays, control_flow
 from ..ir.builder import Value, building, ops
 from ..ir.dims import Symbol
+from ..ir.types import TensorType
 from . import selection
 from .export_signs import export_warnings
 from .manager import Pass
@@ -59,32 +61,33 @@ class Growth:
 
     def _warn_of_export(self) -> None:
         weights = self.program.weights
-        if any(tensor.name in weights for tensor in self.wrt):
+        is_pytorchs = self.program.model._proto.producer_name == "pytorch"
+        if is_pytorchs and any(tensor.name in weights for tensor in self.wrt):
             described = {name: (weight.dtype, weight.shape) for name, weight in weights.items()}
             for message in export_warnings(self.program.model._proto, described):
                 warnings.warn(message, AutodiffWarning, stacklevel=2)
 
     def reserve(self, tensors: Sequence[Tensor], suffix: str, kind: str) -> List[Tensor]:
-        """Takes the names of outputs now, before a backward tensor can."""
-        reserved = [self._named(f"{tensor.name}{suffix}", Value(tensor)) for tensor in tensors]
-        self._record(kind, tensors, reserved)
+        """Takes the names of new inputs or outputs now, before a backward tensor can."""
+        reserved = _core.add_tensors_like(self.graph, list(tensors), suffix)
+        for original, tensor in zip(tensors, reserved):
+            type = tensor.type
+            if type is None or not type.dtype or type.content is not None:
+                tensor.type = _declarable(Value(original))
+        self.program.derivatives[kind] = {old.name: new.name for old, new in zip(tensors, reserved)}
         return reserved
 
     def _named(self, name: str, like: Value) -> Tensor:
         tensor = self.graph.add_tensor(self.graph.unique_name(name))
-        tensor.type = like.type.without_content()
+        tensor.type = _declarable(like)
         return tensor
 
-    def _record(self, kind: str, tensors: Sequence[Tensor], added: Sequence[Tensor]) -> None:
-        self.program.derivatives[kind] = {old.name: new.name for old, new in zip(tensors, added)}
-
     def add_outputs(self, reserved: Sequence[Tensor], values: Sequence[Value]) -> None:
-        for tensor, value in zip(reserved, values):
-            self.graph.add_op("Identity", [value.tensor.name], [tensor.name])
-            self.graph.add_output(tensor)
+        sources = [value.tensor for value in values]
+        _core.add_outputs(self.graph, "Identity", sources, list(reserved))
 
     def add_seeds(self, tensors: Sequence[Tensor], suffix: str) -> List[Value]:
-        inputs = [self._named(f"{tensor.name}{suffix}", Value(tensor)) for tensor in tensors]
+        inputs = self.reserve(tensors, suffix, "seeds")
         checked = {
             dim
             for tensor in self.graph.inputs
@@ -92,7 +95,6 @@ class Growth:
             if isinstance(dim, Symbol) and dim.name
         }
         self.graph.inputs = self.graph.inputs + inputs
-        self._record("seeds", tensors, inputs)
         seeds = []
         for tensor, seed in zip(map(Value, tensors), map(Value, inputs)):
             shape = tensor.type.shape
@@ -174,6 +176,11 @@ class Growth:
 
         stacks = control_flow.loop(count, [], row)
         return [arrays.reshape(rows, sizes + Value(x).dims) for rows, x in zip(stacks, self.wrt)]
+
+
+def _declarable(like: Value) -> TensorType:
+    """Asking for the dtype refuses an unknown one, with which the model would be invalid."""
+    return like.type.without_content()._replace(dtype=like.dtype)
 
 
 def _distinct(value: Value) -> Tensor:

@@ -36,17 +36,23 @@ def _load(program: Program, shapes: Shapes) -> None:
     program.weights.update(program.model.weights)
     program.declared = {each.name: each for each in (*proto.graph.output, *proto.graph.input)}
 
-    for name, type in _input_types(program, shapes or {}).items():
+    inputs = _input_types(program, shapes or {})
+    for name, type in inputs.items():
         graph.add_input(name, program.inference.complete(type))
-    shared: Dict[TensorType, TensorType] = {}  # The core knows equal types only as one object.
+    shared: Dict[object, TensorType] = {}  # The core knows equal types only as one object.
     for name, weight in program.weights.items():
-        type = _weight_type(weight)
-        type = shared.setdefault(type, type)
+        key = (weight.dtype, weight.shape)
+        type = shared.get(key) or _weight_type(weight)
+        if type.content is None:
+            shared[key] = type
         # An initializer whose value we rely on must not be replaced by a feed.
-        is_listed = graph.find(name) is not None
+        is_listed = name in inputs
         if is_listed and type.content is None and proto.ir_version >= _FIRST_OVERRIDABLE_IR_VERSION:
             program.overridable.add(name)
-        (graph.tensor(name) if is_listed else graph.add_input(name)).type = type
+        if is_listed:
+            graph.tensor(name).type = type
+        else:
+            graph.add_input(name, type)
 
     GraphImporter(program, proto.functions).add_nodes(graph, proto.graph.node, Scope())
     declared = itertools.chain(proto.graph.value_info, proto.graph.output)
@@ -79,13 +85,15 @@ def _weight_type(weight: Weight) -> TensorType:
 
 
 def _input_types(program: Program, shapes: Mapping[str, Any]) -> Dict[str, TensorType]:
-    declared = {}
+    declared: Dict[str, TensorType] = {}
+    shared: Dict[bytes, TensorType] = {}
     for each in program.model._proto.graph.input:
-        if each.name in declared:
-            raise ModelError(f"two inputs are named '{each.name}'; give each its own name")
-        declared[each.name] = types.from_proto(each.type)
-        if not declared[each.name].dtype and each.name not in program.weights:
-            raise ModelError(f"input '{each.name}' has no type; declare it")
+        name, key = each.name, each.type.SerializeToString()
+        if name in declared:
+            raise ModelError(f"two inputs are named '{name}'; give each its own name")
+        declared[name] = shared[key] = shared.get(key) or types.from_proto(each.type)
+        if not declared[name].dtype and name not in program.weights:
+            raise ModelError(f"input '{name}' has no type; declare it")
     if not shapes:
         return declared
 
@@ -114,13 +122,14 @@ def _input_types(program: Program, shapes: Mapping[str, Any]) -> Dict[str, Tenso
                 f"'{name}' with {given!r} is neither.{did_you_mean(name, [*declared, *symbols])}"
             )
     program.declared.clear()  # They no longer hold.
-    return {name: type.map_dims(lambda dim: sizes.get(dim, dim)) for name, type in declared.items()}
+    fixed = {type: type.map_dims(lambda dim: sizes.get(dim, dim)) for type in declared.values()}
+    return {name: fixed[type] for name, type in declared.items()}
 
 
 def _dim(name: str, size: Any) -> Dim:
     if isinstance(size, str):
         return dims.named(size)
-    if not isinstance(size, numbers.Integral) or size < 0:
+    if not isinstance(size, numbers.Integral) or not 0 <= size < 2**63:
         raise SelectionError(f"the shape of '{name}' holds {size!r}, which is not a size")
     return int(size)
 

@@ -2,16 +2,10 @@
 
 from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence
 
-from ..core import (
-    Activity,
-    BwdGraphInfo,
-    ExpectedConnectionType,
-    Graph,
-    StitchStrategy,
-    Tensor,
-)
-from ..ir import arrays, control_flow
-from ..ir.builder import Value
+from .. import _core
+from ..core import Activity, BwdGraphInfo, Graph, StitchStrategy, Tensor
+from ..ir import arrays
+from ..ir.builder import Value, current
 from .autodiff import Autodiff
 from .autodiff.coverage import cover
 from .program import Program
@@ -33,18 +27,14 @@ class Backward(NamedTuple):
 
     def emit(self, seeds: Mapping[Tensor, Value]) -> List[Value]:
         """Copies it into the graph being built. A gradient with no path is zeros."""
-        found: Dict[str, Value] = {}
+        found: Dict[str, Tensor] = {}
         if self.info.bwd_graph_id:
-            arguments = [
-                Value(tensor) if each.type == ExpectedConnectionType.Fwd else seeds[tensor]
-                for each in self.info.expected_inputs
-                for tensor in [self.graph.tensor(each.fwd_id)]
-            ]
-            results = control_flow.inline(self.graph.ir.graph(self.info.bwd_graph_id), arguments)
-            found = {each.fwd_id: value for each, value in zip(self.info.expected_outputs, results)}
+            named = {tensor.name: seed.tensor for tensor, seed in seeds.items()}
+            found = dict(_core.inline_backward(self.graph, self.info, current().graph, named))
         return [
-            found[tensor.name] if tensor.name in found else arrays.zeros_like(Value(tensor))
+            arrays.zeros_like(Value(tensor)) if gradient is None else Value(gradient)
             for tensor in self.wrt
+            for gradient in [found.get(tensor.name)]
         ]
 
 

@@ -2,7 +2,7 @@
 
 import fnmatch
 import json
-from typing import Callable, Dict, Iterable, List, Optional, Sequence, Union
+from typing import Callable, Dict, Iterable, List, Optional, Sequence, Set, Union
 
 from .. import _core
 from ..core import Activity, Graph, Op, Tensor
@@ -98,15 +98,14 @@ def default_wrt(
     program: Program, reaching: Callable[[List[Tensor]], Activity], left_out: Dict[str, str]
 ) -> List[Tensor]:
     """The trainable weights that reach `of`, or else the float inputs that do."""
-    floats = [tensor for tensor in program.graph.inputs if tensor.differentiable]
-    recorded = _recorded_trainable(program)
+    floats = {tensor.name: tensor for tensor in program.graph.inputs if tensor.differentiable}
+    recorded, suspects = _recorded_trainable(program), _read_as_no_weight_is(program.graph)
     weights = []
-    for tensor in floats:
-        name = tensor.name
+    for name, tensor in floats.items():
         if name not in program.weights:
             continue
         if recorded is None:
-            reason = _why_not_trainable(program, tensor)
+            reason = _why_not_trainable(program, name, tensor, tensor in suspects)
         else:
             reason = None if name in recorded else "not recorded as trainable"
         if reason:
@@ -115,11 +114,11 @@ def default_wrt(
             weights.append(tensor)
     for candidates in (
         weights,
-        [tensor for tensor in floats if tensor.name not in program.weights],
+        [tensor for name, tensor in floats.items() if name not in program.weights],
     ):
         activity = reaching(candidates)
         chosen = [tensor for tensor in candidates if activity.is_active(tensor)]
-        for tensor in weights if candidates is weights else ():
+        for tensor in weights if candidates is weights and len(chosen) < len(weights) else ():
             if not activity.is_active(tensor):
                 left_out[tensor.name] = "no differentiable path to the output"
         if chosen:
@@ -139,19 +138,28 @@ def _recorded_trainable(program: Program) -> Optional[frozenset]:
         raise ModelError(f"the metadata '{TRAINABLE_KEY}' is not a JSON list of names") from None
 
 
-def _why_not_trainable(program: Program, tensor: Tensor) -> Optional[str]:
+def _read_as_no_weight_is(graph: Graph) -> Set[Optional[Tensor]]:
+    """The tensors whose readers can show that they are not trained."""
+    ops = _core.ops_of_type(graph, {"BatchNormalization", "Resize", *_QUANTISING_OPS})
+    scores = (op.inputs[0] for op in _core.ops_of_type(graph, {"Softmax"}) if op.inputs)
+    ops += [tensor.producer for tensor in scores if tensor and tensor.producer]
+    return {tensor for op in ops for tensor in op.inputs}
+
+
+def _why_not_trainable(
+    program: Program, name: str, tensor: Tensor, is_suspect: bool
+) -> Optional[str]:
     """ONNX does not mark weights, so this is a guess."""
-    weight, readers = program.weights[tensor.name], tensor.consumers
-    leaf = tensor.name.lower().replace("/", ".").rsplit(".", 1)[-1]
-    if leaf in ("weight", "bias"):
+    weight, leaf = program.weights[name], name.lower().replace("/", ".").rpartition(".")[2]
+    is_plain = not is_suspect and weight.size != 1 and "running_" not in leaf and "mask" not in leaf
+    if is_plain or leaf in ("weight", "bias"):
         return None
-    if "running_" in leaf or (readers and all(_reads_statistic(op, tensor) for op in readers)):
+    readers = tensor.consumers
+    if "running_" in leaf or any(_reads_statistic(op, tensor) for op in readers):
         return "a running statistic"
-    if readers and all(
-        op.op_type in _QUANTISING_OPS and op.inputs[0] is not tensor for op in readers
-    ):
+    if any(op.op_type in _QUANTISING_OPS and op.inputs[0] is not tensor for op in readers):
         return "a quantisation scale"
-    if readers and all(op.op_type == "Resize" and op.inputs[0] is not tensor for op in readers):
+    if any(op.op_type == "Resize" and op.inputs[0] is not tensor for op in readers):
         return "a setting of Resize"
     if weight.size == 1 and (not weight.shape or all(op.op_type in _SCALING_OPS for op in readers)):
         return "a scalar constant"
