@@ -16,6 +16,7 @@ from .devices import model_nodes
 #: Smaller weights go in the model itself, where shape inference can read them.
 _SMALLEST_SHARED_BYTES = 4096
 _FATAL_ONLY = 4
+_MOST_THREADS = 4096
 #: It removes every Dropout whose mask is unread, even one in training mode.
 _WRONG_OPTIMIZERS = ["EliminateDropout"]
 
@@ -32,8 +33,8 @@ class OnnxRuntimeBackend:
             model = portable(model)
         options = options or _default_options()
         if threads is not None:
-            if not isinstance(threads, int) or threads < 1:
-                raise SessionError(f"threads must be a positive integer, not {threads!r}")
+            if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
+                raise SessionError(f"threads must be from 1 to {_MOST_THREADS}, not {threads!r}")
             options.intra_op_num_threads = threads
         proto = model._skeleton()
         opset = max((each.version for each in proto.opset_import if not each.domain), default=0)

@@ -9,13 +9,13 @@ from ..errors import SessionError, did_you_mean
 from ..model import Model, ModelSource
 from ..passes import gradient_ops
 from ..passes.loading import Shapes
+from ..storage import PathLike
 from ..transforms import expand_gradient_ops
 from .devices import Device, ipus_needed, open_device
 from .executable import read_record
 from .feeds import FeedChecker
 from .ipu_runner import IpuRunner
 from .onnx_runtime import OnnxRuntimeBackend
-from .popart_backend import PathLike
 
 
 class Session:

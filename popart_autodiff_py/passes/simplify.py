@@ -8,6 +8,7 @@ from ..ir.builder import Size, Value, ops
 from ..ir.dims import Dim, Symbol
 from ..ir.inference import Inference
 from ..ir.op_view import OpView, Replacement, rewrite
+from .fusing import fuse_backward_ops
 from .manager import Pass
 from .program import Program
 
@@ -56,6 +57,7 @@ def simplify_graph(graph: Graph, inference: Inference) -> None:
     _read_shapes_early(graph, inference)
     _core.skip_backward_copies(graph, "Identity")
     _core.merge_repeated(graph)
+    fuse_backward_ops(graph, inference)
 
 
 def _simplify(program: Program) -> None:

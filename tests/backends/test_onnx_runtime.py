@@ -88,7 +88,7 @@ def test_providers():
     assert pad.Session(gradient(), providers=["CPUExecutionProvider"], threads=1).device == "cpu"
     with pytest.raises(pad.AutodiffError, match="Did you mean 'CPUExecutionProvider'"):
         pad.Session(gradient(), providers=["CpuExecutionProvider"])
-    with pytest.raises(pad.AutodiffError, match="positive"):
+    with pytest.raises(pad.AutodiffError, match="threads must be from 1"):
         pad.Session(gradient(), threads=0)
 
 
