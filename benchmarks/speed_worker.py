@@ -1,0 +1,150 @@
+"""One tool's side of `speed.py`. It runs in that tool's own environment and process.
+
+It reads one request a line, and answers each with a line of JSON.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any, Callable, Dict
+
+import numpy as np
+
+Arrays = Dict[str, np.ndarray]
+#: It runs a step, and returns the gradients by PyTorch's names for the parameters.
+Step = Callable[[], Arrays]
+OURS = "popart-autodiff"
+#: Small, so that the repeated steps stay with weights like the pretrained ones.
+LR = 1e-6
+
+
+def differentiate(tool: str, model: bytes, wrt: list[str]) -> bytes:
+    """From ONNX to ONNX, for the output named `loss`."""
+    if tool == OURS:
+        import popart_autodiff_py as pad
+
+        return pad.grad(model, wrt=wrt).to_proto().SerializeToString()
+    if tool == "onnx-ad":
+        import onnx
+        import onnx_ad
+
+        found = onnx_ad.reverse(onnx.load_from_string(model), inputs=wrt, outputs=["loss"])
+        return found.SerializeToString()
+    from onnxruntime.capi._pybind_state import GradientGraphBuilder
+
+    builder = GradientGraphBuilder(model, {"loss"}, set(wrt), "loss")
+    builder.build()
+    return builder.get_model()
+
+
+def onnx_step(tool: str, model: bytes, feeds: Arrays, names: dict[str, str], threads: int) -> Step:
+    gradient = differentiate(tool, model, list(names))
+    outputs = [f"adj_{name}" if tool == "onnx-ad" else f"{name}_grad" for name in names]
+    if tool == OURS:
+        import popart_autodiff_py as pad
+
+        ours = pad.Session(gradient, "cpu", threads=threads)
+        return lambda: dict(zip(names.values(), ours.run(feeds, outputs).values()))
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    session = onnxruntime.InferenceSession(gradient, options, ["CPUExecutionProvider"])
+    seed = {"adj_loss": np.ones(1, np.float32)} if tool == "onnx-ad" else {}
+    return lambda: dict(zip(names.values(), session.run(outputs, {**feeds, **seed})))
+
+
+def torch_step(case: str, threads: int, job: str, compiled: bool) -> Step:
+    import speed_cases
+    import torch
+
+    torch.set_num_threads(threads)
+    module = speed_cases.CASES[case].load()
+    arguments = module.arguments(speed_cases.CASES[case].example_feeds()[0])
+    forward = torch.compile(module) if compiled else module
+    parameters = dict(module.named_parameters())
+    optimizer = torch.optim.AdamW(parameters.values(), LR, fused=True) if job == "adamw" else None
+
+    def step() -> Arrays:
+        for parameter in parameters.values():
+            parameter.grad = None
+        forward(*arguments).backward()
+        if optimizer:
+            optimizer.step()
+        return {name: p.grad for name, p in parameters.items() if p.grad is not None}
+
+    return step
+
+
+def trainer_step(folder: Path, feeds: Arrays, wrt: list[str], threads: int) -> Step:
+    import popart_autodiff_py as pad
+    from popart_autodiff_py.training import AdamW
+
+    trainer = pad.Trainer(
+        folder / "model.onnx",
+        optimizer=AdamW(LR),
+        wrt=wrt,
+        training_mode=False,
+        device="cpu",
+        threads=threads,
+    )
+    return lambda: trainer.step(feeds)
+
+
+def make_step(tool: str, job: str, case: str, folder: Path, threads: int) -> Callable[[], Any]:
+    if job in ("transform", "chain"):
+        from speed_chain import chain
+
+        model, weights = chain(int(case), weights_as_inputs=True)
+        data = model.SerializeToString()
+        if job == "transform":
+            wrt = list(weights)
+            return lambda: differentiate(tool, data, wrt)
+        feeds = {"h0": np.ones((2, 4), np.float32), **weights}
+        return onnx_step(tool, data, feeds, {name: name for name in weights}, threads)
+    if tool.startswith(("PyTorch", "torch")):
+        return torch_step(case, threads, job, compiled=tool == "torch.compile")
+    feeds = dict(np.load(folder / "feeds.npz"))
+    names = json.loads((folder / "parameters.json").read_text())
+    if job == "adamw":
+        return trainer_step(folder, feeds, list(names), threads)
+    feeds.update(np.load(folder / "weights.npz"))
+    return onnx_step(tool, (folder / "fed.onnx").read_bytes(), feeds, names, threads)
+
+
+def resident_bytes(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def answer(step: Callable[[], Any], request: str, argument: Any) -> Any:
+    if request == "gradients":
+        np.savez(argument, **{name: np.asarray(each) for name, each in step().items()})
+    elif request == "seconds":
+        start = time.perf_counter()
+        for _ in range(argument):
+            step()
+        return (time.perf_counter() - start) / argument
+    elif request == "forget peak":
+        Path("/proc/self/clear_refs").write_text("5")
+    return resident_bytes("VmHWM")
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # The tools print things of their own.
+    tool, job, case, folder, threads = sys.argv[1:]
+    try:
+        step = make_step(tool, job, case, Path(folder), int(threads))
+        for line in sys.stdin:
+            print(json.dumps({"value": answer(step, *json.loads(line))}), file=answers)
+    except Exception as error:
+        print(json.dumps({"error": f"{type(error).__name__}: {error}"}), file=answers)
+
+
+if __name__ == "__main__":
+    main()
