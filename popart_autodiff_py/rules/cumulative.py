@@ -48,6 +48,8 @@ class _Ahead:
 
     def __call__(self, value: Value, distance: Size, fill: float = 0) -> Value:
         """At each place, the element that lies so far ahead."""
+        start: Size
+        end: Size
         if self._reverse:
             pads, start, end = [distance, 0], 0, -distance
         else:
