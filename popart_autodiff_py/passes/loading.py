@@ -129,7 +129,7 @@ def _input_types(program: Program, shapes: Mapping[str, Any]) -> Dict[str, Tenso
 def _dim(name: str, size: Any) -> Dim:
     if isinstance(size, str):
         return dims.named(size)
-    if not isinstance(size, numbers.Integral) or not 0 <= size < 2**63:
+    if not isinstance(size, numbers.Integral) or not 0 <= int(size) < 2**63:
         raise SelectionError(f"the shape of '{name}' holds {size!r}, which is not a size")
     return int(size)
 

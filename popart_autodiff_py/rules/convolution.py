@@ -3,7 +3,7 @@
 Each gradient takes the form that becomes the best-shaped matrix product in a runtime.
 """
 
-from typing import Sequence
+from typing import Any, List, Sequence
 
 from ..ir import arrays
 from ..ir.builder import Size, Value, ops
@@ -81,21 +81,37 @@ def _by_kernel(image: Value, g: Value, window: Window) -> Value:
         return _by_pointwise_kernel(image, g, window)
     # Otherwise it is a convolution over the batch, with strides and dilations exchanged.
     exchanged = window._replace(strides=window.dilations, dilations=window.strides)
-    filters, count = arrays.swap_axes(g, 0, 1), len(window.kernel)
-    batch, channels, *sizes = image.dims
+    filters, (batch, channels, *sizes) = arrays.swap_axes(g, 0, 1), image.dims
     share = channels if window.group == 1 else channels // window.group
-    grouped = arrays.reshape(image, [batch, window.group, share, *sizes])
-    if count >= _MOST_FAST_AXES:
-        joined = [share, batch * window.group, *sizes]
-        by_channel = arrays.reshape(arrays.swap_axes(grouped, 0, 2), joined)
-        found = ops.Conv(by_channel, filters, **windows.conv_attrs(exchanged, pads))
-        return arrays.swap_axes(found, 0, 1)
-    # With the channels as one more spatial axis it is one wide product, in the kernel's layout.
-    by_group = image if window.group == 1 else arrays.swap_axes(grouped, 0, 1)
-    volume = arrays.reshape(by_group, [1, batch * window.group, share, *sizes])
-    deeper = exchanged._replace(strides=[1, *window.dilations], dilations=[1, *window.strides])
-    attrs = windows.conv_attrs(deeper, [0, *pads[:count], 0, *pads[count:]])
-    return ops.Squeeze(ops.Conv(volume, ops.Unsqueeze(filters, [2]), **attrs), [0])
+    if window.group > 1:
+        grouped = arrays.reshape(image, [batch, window.group, share, *sizes])
+        joined = [batch * window.group, share, *sizes]
+        image = arrays.reshape(arrays.swap_axes(grouped, 0, 1), joined)
+    if len(sizes) < _MOST_FAST_AXES:
+        return _as_one_product(image, filters, exchanged, pads)
+    found = ops.Conv(arrays.swap_axes(image, 0, 1), filters, **windows.conv_attrs(exchanged, pads))
+    return arrays.swap_axes(found, 0, 1)
+
+
+def _as_one_product(image: Value, filters: Value, window: Window, pads: Sequence[Size]) -> Value:
+    """With the channels as one more spatial axis, there is no narrow product for each of them.
+
+    A runtime copies runs along the result's last axis, so the longer of two goes there.
+    """
+    count, channels, width = len(window.kernel), image.shape[1], window.kernel[-1]
+    is_narrow = isinstance(channels, int) and isinstance(width, int) and channels <= width
+    axis = 0 if is_narrow else count
+
+    def deeper(items: Sequence[Any], neutral: int) -> List[Any]:
+        return [*items[:axis], neutral, *items[axis:]]
+
+    window = window._replace(
+        strides=deeper(window.strides, 1), dilations=deeper(window.dilations, 1)
+    )
+    attrs = windows.conv_attrs(window, deeper(pads[:count], 0) + deeper(pads[count:], 0))
+    volume = ops.Unsqueeze(arrays.move_axis(image, 1, 1 + axis), [0])
+    found = ops.Conv(volume, ops.Unsqueeze(filters, [2 + axis]), **attrs)
+    return arrays.move_axis(ops.Squeeze(found, [0]), 1 + axis, 1)
 
 
 def _by_pointwise_kernel(image: Value, g: Value, window: Window) -> Value:

@@ -118,6 +118,12 @@ CASES = [
     conv(x(2, 3, 4, 4), fixed(3, 1, 3, 3), group=3, strides=[2, 2], pads=[1, 1, 1, 1]),
     conv(x(2, 3, 3, 3), fixed(2, 3, 1, 1)),
     conv(x(1, 2, 4, 4), fixed(2, 2, 1, 1), strides=[2, 2]),
+    conv(x(2, 5, 1, 2), fixed(4, 5, 1, 1)),  # The kernel outweighs a sample.
+    conv(x(2, 5, 2, 3), fixed(4, 5, 1, 1), strides=[2, 2]),
+    conv(x(2, 3, 2, 2), fixed(2, 3, 1, 1), pads=[1, 0, 0, 1]),
+    conv(x(2, 3, 4, 3), fixed(2, 3, 3, 2), strides=[2, 1], pads=[1, 0, 0, 1]),  # Channels go last.
+    conv(x(2, 6, 5), fixed(4, 3, 2), group=2, dilations=[2]),
+    conv(x(2, 4, 2, 2, 3), fixed(2, 2, 1, 2, 2), group=2),
     conv(x(1, 1, 3, 3, 3), fixed(2, 1, 2, 2, 2)),
     conv(x(1, 1, 3), fixed(1, 1, 2), pads=[3, 3], strides=[2]),
     conv(x(1, 2, 4), x(2, 2, 2), kernel_shape=[2], auto_pad="VALID"),
@@ -129,6 +135,7 @@ CASES = [
     conv_transpose(
         x(1, 2, 3), fixed(2, 1, 3), strides=[2], pads=[1, 2], output_padding=[1], crop=[(1, 5)]
     ),
+    conv_transpose(x(2, 4, 2), fixed(4, 5, 1), strides=[2], crop=[(0, 3)]),
     conv_transpose(x(2, 4, 3), fixed(4, 2, 2), group=2, dilations=[2], strides=[3], crop=[(0, 9)]),
     conv_transpose(x(1, 1, 3), fixed(1, 2, 3), strides=[2], auto_pad="SAME_UPPER", crop=[(0, 6)]),
     conv_transpose(x(1, 1, 3), fixed(1, 2, 3), strides=[2], auto_pad="SAME_LOWER", crop=[(1, 6)]),
