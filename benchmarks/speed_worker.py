@@ -41,7 +41,21 @@ def differentiate(tool: str, model: bytes, wrt: list[str]) -> bytes:
     return builder.get_model()
 
 
+def with_side_outputs(model: bytes) -> bytes:
+    """onnxruntime-training's rules read optional outputs, which its own front ends add."""
+    import onnx
+
+    proto = onnx.load_from_string(model)
+    counts = {"LayerNormalization": 3, "SoftmaxCrossEntropyLoss": 2, "MaxPool": 2}
+    for node in proto.graph.node:
+        slots = range(len(node.output), counts.get(node.op_type, 0))
+        node.output.extend(f"{node.output[0]}_side{slot}" for slot in slots)
+    return proto.SerializeToString()
+
+
 def onnx_step(tool: str, model: bytes, feeds: Arrays, names: dict[str, str], threads: int) -> Step:
+    if tool == "onnxruntime-training":
+        model = with_side_outputs(model)
     gradient = differentiate(tool, model, list(names))
     outputs = [f"adj_{name}" if tool == "onnx-ad" else f"{name}_grad" for name in names]
     if tool == OURS:
@@ -54,7 +68,11 @@ def onnx_step(tool: str, model: bytes, feeds: Arrays, names: dict[str, str], thr
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     session = onnxruntime.InferenceSession(gradient, options, ["CPUExecutionProvider"])
-    seed = {"adj_loss": np.ones(1, np.float32)} if tool == "onnx-ad" else {}
+    seed = {
+        each.name: np.ones([1] * len(each.shape), np.float32)
+        for each in session.get_inputs()
+        if each.name == "adj_loss"
+    }
     return lambda: dict(zip(names.values(), session.run(outputs, {**feeds, **seed})))
 
 
