@@ -94,8 +94,11 @@ std::optional<Replayer::Recording> Replayer::record(const Tensors& operands, std
   Recording recording;
   for (const Op* op : bwd_.ops(first_op)) {
     is_plain = is_plain && op->callees().empty() && op->provenance == bwd_.ir().provenance;
-    recording.steps.push_back(
-        {&op->kind(), op->shared_attributes(), references(op->inputs()), types_of(op->outputs())});
+    const bool is_constant = op->inputs().empty() && op->outputs().size() == 1 &&
+                             op->kind().traits.deterministic &&
+                             std::count(results.begin(), results.end(), op->output(0)) == 0;
+    recording.steps.push_back({&op->kind(), op->shared_attributes(), references(op->inputs()),
+                               types_of(op->outputs()), is_constant ? op->output(0) : nullptr});
     for (const Tensor* output : op->outputs()) {
       is_plain = is_plain && output && !output->stops_gradient;
       positions.emplace(output, count++);
@@ -109,6 +112,11 @@ Tensors Replayer::replay(const Recording& recording) {
   Tensors inputs;
   Tensors outputs;
   for (const Step& step : recording.steps) {
+    if (step.shared) {
+      bwd_.ir().temporary_name();  // The others get the names that calling the grower would give.
+      operands_.push_back(step.shared);
+      continue;
+    }
     inputs.clear();
     outputs.clear();
     for (const Reference& input : step.inputs) {

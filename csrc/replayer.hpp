@@ -28,6 +28,8 @@ class Replayer {
     std::shared_ptr<const std::string> attributes;
     std::vector<Reference> inputs;
     std::vector<HeldType> outputs;
+    /// A constant, which serves every copy too.
+    Tensor* shared;
   };
   struct Recording {
     std::vector<HeldType> operands;

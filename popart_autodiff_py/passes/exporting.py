@@ -44,7 +44,7 @@ class _Exporter:
         self._inner_names: Set[str] = set()
         self._last_suffix: Dict[str, int] = {}
         self._subgraph_count = 0
-        self._type_proto = functools.lru_cache(maxsize=None)(_outer_type)
+        self._unnamed_info = functools.lru_cache(maxsize=None)(_outer_value_info)
 
     def model(self) -> Model:
         program, proto, main = self._program, self._proto, self._main
@@ -61,16 +61,17 @@ class _Exporter:
         graph = proto.graph
         graph.name = source.graph.name or main.id
         graph.MergeFromString(self._nodes(main, {}, main, _GRAPH_NODES))
-        weights, unread = {}, set(_core.unread_inputs(main))
+        weights, inputs = {}, []
+        unread, overridable = set(_core.unread_inputs(main)), program.overridable
         for tensor in main.inputs:
             name = tensor.name
             weight = program.weights.get(name)
-            if weight is None or name in program.overridable:
-                self._declare(graph.input, name, tensor, is_input=True)
-            if weight and (name in program.overridable or tensor not in unread):
+            if weight is None or name in overridable:
+                inputs.append((name, tensor))
+            if weight and (name in overridable or tensor not in unread):
                 weights[name] = weight
-        for tensor in main.outputs:
-            self._declare(graph.output, tensor.name, tensor, tensor.is_graph_input)
+        self._declare(graph.input, inputs)
+        self._declare(graph.output, [(tensor.name, tensor) for tensor in main.outputs])
         graph.value_info.extend(self._custom_types(main, {}))
         if any(traits.DETACH in _core.op_kinds(each) for each in _core.reachable_graphs(main)):
             proto.functions.append(_detach_function(program.opsets[""]))
@@ -81,17 +82,23 @@ class _Exporter:
         domains = sorted({"", *(domain for domain, _ in kinds)})
         return [helper.make_opsetid(each, self._program.opsets.get(each, 1)) for each in domains]
 
-    def _declare(self, ends: Any, name: str, tensor: Tensor, is_input: bool) -> None:
-        declared = self._program.declared.get(name) if self._main is self._program.graph else None
-        type = tensor.type or types.UNKNOWN
-        if declared is None:
-            ends.add(name=name, type=self._type_proto(type, is_input))
-            return
-        ends.append(declared)
-        knows_better = type.dtype and type.shape is not None and not is_input
-        has_dtype = declared.type.tensor_type.elem_type in types.DTYPES
-        if knows_better or not (has_dtype or types.from_proto(declared.type).dtype):
-            ends[-1].type.CopyFrom(self._type_proto(type, is_input))
+    def _declare(self, ends: Any, tensors: List[Tuple[str, Tensor]]) -> None:
+        """The model's own declarations stand, but for what inference knows better."""
+        own = self._program.declared if self._main is self._program.graph else {}
+        for name, tensor in tensors:
+            is_input, declared = tensor.is_graph_input, own.get(name)
+            if declared is not None and is_input and name not in self._program.weights:
+                ends.append(declared)
+                continue
+            type = tensor.type or types.UNKNOWN
+            inferred = self._unnamed_info(type, is_input)
+            info = ends.add()
+            info.CopyFrom(inferred if declared is None else declared)
+            info.name = name
+            if declared is not None:
+                knows_better = type.dtype and type.shape is not None and not is_input
+                if knows_better or not types.from_proto(declared.type).dtype:
+                    info.type.CopyFrom(inferred.type)
 
     def _custom_types(self, graph: Graph, names: Mapping[Tensor, str]) -> List[onnx.ValueInfoProto]:
         """ONNX cannot infer these."""
@@ -177,9 +184,10 @@ def _detach_function(opset: int) -> FunctionProto:
     )
 
 
-def _outer_type(type: types.TensorType, is_input: bool) -> onnx.TypeProto:
+def _outer_value_info(type: types.TensorType, is_input: bool) -> onnx.ValueInfoProto:
     """Inputs name every symbol, so that those that are equal stay so when read back."""
-    return types.to_proto(type, lambda dim: dim.name or (dim.text if is_input else None))
+    proto = types.to_proto(type, lambda dim: dim.name or (dim.text if is_input else None))
+    return onnx.ValueInfoProto(type=proto)
 
 
 def _inner_value_info(tensor: Tensor, name: str, named: bool = False) -> onnx.ValueInfoProto:

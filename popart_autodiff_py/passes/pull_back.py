@@ -12,10 +12,7 @@ from .program import Program
 
 
 def covered_activity(program: Program, wrt: Sequence[Tensor], of: Sequence[Tensor]) -> Activity:
-    """What is active once each op on the way has a rule or has been decomposed."""
-    graph = of[0].graph
-    cover(program, graph, wrt, of, set())
-    return Activity(graph, list(wrt), list(of))
+    return cover(program, of[0].graph, wrt, of, set())
 
 
 class Backward(NamedTuple):
@@ -54,6 +51,6 @@ def backward(
         return Backward(graph, BwdGraphInfo(), wrt)
     provided, loss = ([], of[0]) if is_loss else ([tensor.name for tensor in of], None)
     autodiff = Autodiff(program)
-    info = autodiff.unstitched(graph, provided, required, {}, strategy, loss)
-    info = autodiff.stitch_in_place(graph, info, top_strategy or strategy)
+    info = autodiff._unstitched(graph, provided, required, {}, strategy, loss)
+    info = autodiff._stitch_in_place(graph, info, top_strategy or strategy)
     return Backward(graph, info, wrt)

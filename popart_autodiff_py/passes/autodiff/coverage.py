@@ -33,15 +33,19 @@ def follows_callees(program: Program, op: Op) -> bool:
 
 def cover(
     program: Program, graph: Graph, wrt: Sequence[Tensor], of: Sequence[Tensor], given: Set[str]
-) -> None:
-    """Raises one error that lists every op with no gradient. Graphs in `given` have theirs."""
-    walk = _Walk(program, given)
-    walk.decompose(graph, wrt, of)
-    while walk.changed:  # What a callee now does may have changed what is active in its caller.
-        walk = _Walk(program, given)
-        walk.decompose(graph, wrt, of)
+) -> Activity:
+    """What is active once each op on the way has a rule or has been decomposed.
+
+    Raises one error that lists every op with no gradient. Graphs in `given` have theirs.
+    """
+    while True:
+        walk, activity = _Walk(program, given), Activity(graph, list(wrt), list(of))
+        walk.decompose(graph, activity)
+        if not walk.changed:  # Else a callee may have changed what is active in its caller.
+            break
     if walk.missing:
         raise UnsupportedError(_describe(walk.missing))
+    return activity
 
 
 class _Walk:
@@ -51,16 +55,13 @@ class _Walk:
         self.missing: Dict[Key, Dict[str, None]] = {}
         self.changed = False
 
-    def decompose(self, graph: Graph, wrt: Sequence[Tensor], of: Sequence[Tensor]) -> None:
+    def decompose(self, graph: Graph, activity: Activity) -> None:
         doubtful = {
             key[1]
             for key in _core.op_kinds(graph)
             if key in registry.DECOMPOSITIONS
             or (key not in registry.RULES and key not in registry.NOT_DIFFERENTIABLE)
         } - {"Constant"}
-        if not doubtful:
-            return
-        activity = Activity(graph, list(wrt), list(of))
         for op in _core.ops_of_type(graph, doubtful):
             if not activity.is_active_op(op) or _is_overridden(self._program, op):
                 continue
@@ -80,9 +81,8 @@ class _Walk:
             if inputs and use not in self._seen and callee.graph.id not in self._given:
                 self._seen.add(use)
                 ends = callee.graph.inputs, callee.graph.outputs
-                self.decompose(
-                    callee.graph, [ends[0][i] for i in inputs], [ends[1][i] for i in outputs]
-                )
+                wrt, of = [ends[0][i] for i in inputs], [ends[1][i] for i in outputs]
+                self.decompose(callee.graph, Activity(callee.graph, wrt, of))
 
     def _expansion(self, op: OpView) -> Replacement:
         key = (op.op.domain, op.op_type)

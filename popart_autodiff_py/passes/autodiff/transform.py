@@ -83,7 +83,7 @@ class Autodiff:
         self._iterations.keep(graph, info)
         return info
 
-    def stitch_in_place(
+    def _stitch_in_place(
         self, graph: Graph, info: BwdGraphInfo, strategy: StitchStrategy
     ) -> BwdGraphInfo:
         """For a backward graph that will join its forward graph, where every value is at hand."""
@@ -100,11 +100,12 @@ class Autodiff:
         """Creates and stitches a backward graph, after doing so for each use of each callee that
         `called_graphs_grad_info` lacks. Returns them all, by the id of the forward graph."""
         graph, infos = self._program.ir.graph(fwd_graph_id), dict(called_graphs_grad_info or {})
-        info = self.unstitched(graph, provided, required, infos, strategy_named(strategy))
+        cover(self._program, graph, *_ends(graph, provided, required), set(infos))
+        info = self._unstitched(graph, provided, required, infos, strategy_named(strategy))
         infos[graph.id] = self.stitch(graph.id, info, strategy)
         return infos
 
-    def unstitched(
+    def _unstitched(
         self,
         graph: Graph,
         provided: Ids,
@@ -113,9 +114,8 @@ class Autodiff:
         strategy: StitchStrategy,
         loss: Optional[Tensor] = None,
     ) -> BwdGraphInfo:
-        """`apply`, but for the last stitch. The gradient of `loss` is seeded with ones."""
+        """For a graph that `cover` has been through. The gradient of `loss` is seeded with ones."""
         seeded = provided if loss is None else [*(provided or ()), loss.name]
-        cover(self._program, graph, *_ends(graph, seeded, required), set(infos))
         self._for_each_callee(graph, seeded, required, infos, _Callees(self, infos, strategy))
         return self._populate(graph, provided, required, infos, loss)
 
