@@ -10,9 +10,10 @@ from ..errors import AutodiffWarning, SessionError
 from ..ir import types
 from ..model import Model
 from ..passes.lowering import lower_for_popart
+from ..storage import PathLike
 from .devices import Device
 from .executable import Record
-from .popart_backend import PathLike, PopartBackend, fingerprint
+from .popart_backend import PopartBackend, fingerprint
 
 InputShapes = Dict[str, List[int]]
 

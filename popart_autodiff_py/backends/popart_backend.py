@@ -3,10 +3,9 @@
 import contextlib
 import hashlib
 import importlib
-import os
 import tempfile
 from pathlib import Path
-from typing import Any, Dict, Iterable, Iterator, Mapping, Optional, Sequence, Union
+from typing import Any, Dict, Iterable, Iterator, Mapping, Optional, Sequence
 
 import numpy as np
 
@@ -14,12 +13,11 @@ from ..errors import AutodiffError, SessionError, did_you_mean
 from ..ir import types
 from ..ir.types import TensorType
 from ..model import Model
+from ..storage import PathLike
 from .devices import Device, ipus_needed, require_popart
 from .feeds import narrowed
 from .out_of_memory import out_of_memory_message
 from .progress import compile_progress
-
-PathLike = Union[str, "os.PathLike[str]"]
 
 #: More goes through a file, since protobuf stops at 2 GB.
 _MOST_INLINE_BYTES = 1 << 30
@@ -169,11 +167,6 @@ class PopartBackend:
             hint = did_you_mean(name, self.variables)
             raise SessionError(f"'{name}' is not a variable on the device.{hint}")
         return name
-
-    def set_seed(self, seed: int) -> None:
-        """Seeds the device's random ops. PopART logs a warning if the model has none."""
-        with self._guarded("set the seed", must_be_open=True):
-            self._session.setRandomSeed(seed % (1 << 64))
 
     @property
     def closed(self) -> bool:

@@ -56,17 +56,6 @@ def test_a_cached_executable_starts_from_this_models_weights(machine, tmp_path):
     assert machine.calls.count("compile") == 1
 
 
-def test_the_seed_decides_the_random_ops(machine):
-    text = "g (float[8] x) => (float[8] y) { r = RandomUniform <shape = [8]> () y = Add(x, r) }"
-    backend = PopartBackend(pad.Model(parse(text, 11)), open_device())
-
-    def draw(seed):
-        backend.set_seed(seed)
-        return backend.run({"x": np.zeros(8)})["y"].tolist()
-
-    assert draw(1) == draw(1) != draw(-1)
-
-
 def test_replicas_reduce_together(machine):
     model = accumulator(reduce="ai.graphcore.ReplicatedAllReduce")
     backend = PopartBackend(model, open_device(replicas=2), variables=True)

@@ -49,7 +49,8 @@ def _range(op: OpView) -> Replacement:
 
 @lowers("EyeLike")
 def _eye_like(op: OpView) -> Replacement:
-    return constant(np.eye(*op.x.shape, k=op.attrs["k"]), op.y.dtype)
+    rows, columns = op.x.shape
+    return constant(np.eye(rows, columns, op.attrs["k"]), op.y.dtype)
 
 
 @lowers("Trilu")

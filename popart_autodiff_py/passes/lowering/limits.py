@@ -10,7 +10,7 @@ _REASONS: Dict[str, str] = {
     "MaxRoiPool": "PopART lacks it, and the size of its bins depends on the regions' values",
     "MelWeightMatrix": "PopART lacks it; store its result as an initializer",
     "Range": _DATA_DEPENDENT,
-    "Resize": "with tf_crop_and_resize, the region must be a constant",
+    "Resize": "with tf_crop_and_resize and mode nearest, the region must be a constant",
     "RoiAlign": "with sampling_ratio 0, the number of samples depends on the regions' values",
     "SequenceMap": "its gradient is a loop that carries a sequence, which PopART does not have",
     "Unique": _DATA_DEPENDENT,

@@ -1,7 +1,7 @@
 """Makes 64-bit tensors 32-bit, since the device has no wider type."""
 
 import warnings
-from typing import List, Optional
+from typing import Dict, List, Optional
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -15,7 +15,7 @@ from ..program import Program
 from .constants import known
 from .spelling import STATIC_OPERANDS
 
-NARROWER = {
+NARROWER: Dict[int, int] = {
     types.INT64: types.INT32,
     TensorProto.UINT64: TensorProto.UINT32,
     types.DOUBLE: types.FLOAT,

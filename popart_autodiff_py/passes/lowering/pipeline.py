@@ -94,6 +94,11 @@ LOWERING = (
 )
 
 
+def _is_fixed_region(tensor: Tensor) -> bool:
+    """A region that has a gradient is not: its Resize has been decomposed."""
+    return any(op.op_type == "Resize" and op.inputs[1] is tensor for op in tensor.consumers)
+
+
 def _tables(program: Program) -> Dict[Tensor, Weight]:
     written = written_inputs(program)
     return {
@@ -102,7 +107,7 @@ def _tables(program: Program) -> Dict[Tensor, Weight]:
         if tensor.name in program.weights
         and tensor.name not in program.overridable
         and tensor not in written
-        and Value(tensor).type.dtype in (types.INT64, types.BOOL)
+        and (Value(tensor).type.dtype in (types.INT64, types.BOOL) or _is_fixed_region(tensor))
     }
 
 
@@ -123,6 +128,7 @@ def lower_for_popart(model: ModelSource, shapes: Optional[Shapes] = None) -> Mod
     with knowing(Constants(_tables(program), program.opsets[""])):
         PassManager(LOWERING).run(program)
     lowered = export(program)
+    del lowered._proto.functions[:]  # Only Detach's can be left, and PopART has that op.
     name_subgraphs(lowered._proto.graph)
     found = violations(lowered)
     if found:

@@ -68,7 +68,8 @@ def portable(model: ModelSource) -> Model:
     """
     model = model if isinstance(model, Model) else Model(model)
     proto = model._proto
-    if not any(_has_graphcore_ops(each.node) for each in (proto.graph, *proto.functions)):
+    bodies = [proto.graph.node, *(each.node for each in proto.functions)]
+    if not any(map(_has_graphcore_ops, bodies)):
         return model
     program = reopen(model)
     PassManager([*NORMALISING, Pass("portable", _replace, requires=("typed",))]).run(program)

@@ -8,13 +8,17 @@ from ...errors import UnsupportedError
 from ...ir import arrays, attributes
 from ...ir.builder import Value, constant, current, ops
 from ...ir.op_view import OpView, Replacement
-from .constants import evaluate, is_empty, required
+from .constants import evaluate, is_empty, is_known, required
 from .table import lowers
 
 
 def _setting(op: OpView, slot: int, what: str) -> Optional[np.ndarray]:
     value = op.input(slot)
     return None if value is None or is_empty(value.type) else required(value, what)
+
+
+def _crops(op: OpView) -> bool:
+    return bool(op.attrs["coordinate_transformation_mode"] == "tf_crop_and_resize")
 
 
 def _probe(op: OpView, image: np.ndarray, settings: List[Any], **changes: Any) -> np.ndarray:
@@ -29,8 +33,7 @@ def _probe(op: OpView, image: np.ndarray, settings: List[Any], **changes: Any) -
 
 def _matrices(op: OpView, axes: List[int]) -> List[np.ndarray]:
     """For each axis, the weight of each old element in each new one."""
-    crops = op.attrs["coordinate_transformation_mode"] == "tf_crop_and_resize"
-    roi = _setting(op, 1, "region") if crops else None
+    roi = _setting(op, 1, "region") if _crops(op) else None
     scales, sizes = _setting(op, 2, "scales"), _setting(op, 3, "sizes")
     lengths, count = [op.x.shape[axis] for axis in axes], len(axes)
     policy = op.attrs["keep_aspect_ratio_policy"]
@@ -64,6 +67,8 @@ def _applied(x: Value, matrix: np.ndarray, axis: int) -> Value:
 @lowers("Resize")
 def _resize(op: OpView) -> Replacement:
     x = op.x
+    if _crops(op) and op.attrs["mode"] != "nearest" and not is_known(op.inputs[1]):
+        return None  # Its decomposition takes the region at run time.
     axes = [axis % x.rank for axis in op.attrs.get("axes") or range(x.rank)]
     matrices = dict(zip(axes, _matrices(op, axes)))
     for axis, matrix in matrices.items():

@@ -16,10 +16,10 @@ from .table import adjusts, lowers
 
 
 class _Axis(NamedTuple):
-    """`count` windows along one axis of an image."""
+    """The windows along one axis of an image."""
 
     size: int
-    count: int
+    windows: int
     kernel: int
     stride: int
     dilation: int
@@ -30,12 +30,12 @@ class _Axis(NamedTuple):
     @property
     def overhang(self) -> int:
         """How far the last window ends past the image. It is negative where it ends short."""
-        covered = (self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+        covered = (self.windows - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
         return covered - self.before - self.size
 
     def positions(self) -> np.ndarray:
         """By place in the kernel and by window. Some lie outside the image."""
-        starts = np.arange(self.count) * self.stride - self.before
+        starts = np.arange(self.windows) * self.stride - self.before
         return starts + np.arange(self.kernel)[:, None] * self.dilation
 
 
@@ -121,7 +121,7 @@ def _window_table(axes: Sequence[_Axis]) -> np.ndarray:
         inside = (at >= 0) & (at < axis.size)
         if not inside.any(axis=0).all():
             raise UnsupportedError("one of its windows lies wholly in the padding; pad less")
-        at = np.where(inside, at, at[inside.argmax(axis=0), np.arange(axis.count)])
+        at = np.where(inside, at, at[inside.argmax(axis=0), np.arange(axis.windows)])
         table = table[:, None, :, None] * axis.size + at[:, None, :]
         table = table.reshape(table.shape[0] * table.shape[1], -1)
     return table
@@ -151,7 +151,7 @@ def _window_sums(x: Value, axes: Sequence[_Axis]) -> Value:
     planes = arrays.reshape(x, [math.prod(x.shape[:2]), 1, *x.shape[2:]])
     ones = constant(np.ones([1, 1, *(axis.kernel for axis in axes)]), x.dtype)
     sums = ops.Conv(planes, ones, dilations=[axis.dilation for axis in axes], **_attrs(axes))
-    sums = crop(sums, [0] * x.rank, [*sums.shape[:2], *(axis.count for axis in axes)])
+    sums = crop(sums, [0] * x.rank, [*sums.shape[:2], *(axis.windows for axis in axes)])
     return arrays.reshape(sums, [*x.shape[:2], *sums.shape[2:]])
 
 

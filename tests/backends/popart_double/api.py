@@ -202,10 +202,7 @@ class InferenceSession:
                 cached.parent.mkdir(parents=True, exist_ok=True)
                 cached.write_bytes(self._proto.SerializeToString())
         assert not (self._device._kind == "model" and self._replicas > 1)
-        self._build(0)
-
-    def _build(self, seed):
-        self._program = Program(self._proto, self._anchors, self._host, self._replicas, seed)
+        self._program = Program(self._proto, self._anchors, self._host, self._replicas)
 
     def compileAndExport(self, filename):
         assert self._device._kind != "model" and Path(filename).parent != Path()
@@ -258,10 +255,6 @@ class InferenceSession:
                 found.dtype == target.dtype and list(found.shape[1:]) == self._infos[name].shape()
             )
             target[...] = found.reshape(target.shape)
-
-    def setRandomSeed(self, seedValue):
-        assert self._program and 0 <= seedValue < 1 << 64
-        self._build(seedValue)
 
     def weightsFromHost(self):
         self._begin("upload")

@@ -7,14 +7,13 @@ from onnx import helper
 from popart_autodiff_py.backends.devices import all_nodes
 from popart_autodiff_py.passes.lowering import portable
 
-_RANDOM = ("Dropout", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _MEAN = 1
 
 
 class Program:
     """The variables are further inputs, and their new values further outputs."""
 
-    def __init__(self, proto, anchors, variables, replicas, seed=0):
+    def __init__(self, proto, anchors, variables, replicas):
         self._replicas, self._anchors = range(replicas), anchors
         self._updates = {
             node.input[0]: node.input[1]
@@ -23,11 +22,6 @@ class Program:
         }
         assert set(self._updates) <= set(variables), "CopyVarUpdate needs constantWeights=False"
         merged = portable(self._replicated(proto, variables)).to_proto()
-        for index, node in enumerate(all_nodes(merged.graph.node)):
-            if node.op_type in _RANDOM and not any(a.name == "seed" for a in node.attribute):
-                drawn = (seed * 7919 + index) % (1 << 23)
-                drawn = drawn if node.op_type == "Dropout" else float(drawn)
-                node.attribute.append(helper.make_attribute("seed", drawn))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         self._session = onnxruntime.InferenceSession(merged.SerializeToString(), options)

@@ -9,13 +9,15 @@ from popart_autodiff_py.errors import UnsupportedError
 from popart_autodiff_py.passes.lowering import limits, why_gradient_cannot_lower
 from tests.passes.lowering.examples import RUNTIME, assert_lowers, run_lowered
 from tests.rules.table import NEWEST_OPSET, all_cases
-from tests.rules.table.case import case, x
+from tests.rules.table.case import case, fixed, x
+from tests.rules.table.sampling import CROP, resize
 from tests.rules.test_table import cotangents, expected_vjp, seeded
 from tests.support.models import assert_close
 
 ROWS = [
     *all_cases(),
     case("Det", x(5, 5), reference=np.linalg.det),  # The table's are small enough to lower.
+    resize(x(3, 3), None, [4, 2], fixed(4, low=0, high=1), **CROP),
     case("SpaceToDepth", x(1, 2, 4, 2), blocksize=2, mode="CRD", opset=28),
 ]
 ROWS = [row for row in ROWS if row.opset <= onnx.defs.onnx_opset_version()]
@@ -30,7 +32,7 @@ def is_refused(row):
     if row.op_type == "Det":
         return row.values["x0"].shape[-1] > 4
     if row.op_type == "Resize":
-        return "x1" in row.wrt
+        return "x1" in row.wrt and row.attrs.get("mode", "nearest") == "nearest"
     if row.op_type == "RoiAlign":
         return not row.attrs.get("sampling_ratio")
     return why_gradient_cannot_lower(row.domain, row.op_type) is not None
