@@ -81,9 +81,9 @@ def make(popart):
 def construct(popart):
     """Makes a `popart.InferenceSession` of a lowered model, and compiles nothing."""
 
-    def construct(lowered, anchors=None, variables=False, replicas=1):
+    def construct(lowered, anchors=None, variables=False, replicas=1, outlines=True):
         model, options = pad.Model(lowered), popart.SessionOptions()
-        options.constantWeights = not variables
+        options.constantWeights, options.enableOutlining = not variables, outlines
         options.enableReplicatedGraphs, options.replicatedGraphCount = replicas > 1, replicas
         ipus = devices.ipus_needed(model)
         if ipus > 1:

@@ -12,3 +12,11 @@ def schedule_of(session):
         )
         for op in session.getIr().getMainGraph().getOpSchedule()
     ]
+
+
+def kinds_run_by(graph):
+    """The type of each op, with those that PopART has outlined into graphs of their own."""
+    for op in graph.getOpSchedule():
+        yield op.opType()
+        for called in op.getCalledGraphs():
+            yield from kinds_run_by(called)

@@ -44,7 +44,8 @@ def test_import_case_is_recorded_rightly(name, popart):
     device = popart.DeviceManager().createIpuModelDevice({})
     arguments = case.model().SerializeToString(), popart.DataFlow(1, case.outputs.split(", "))
     if case.is_imported:
-        assert popart.InferenceSession(*arguments, device).initAnchorArrays()
+        session = popart.InferenceSession(*arguments, device)
+        assert set(case.outputs.split(", ")) <= set(session.getAllTensorIds())
     else:
         with pytest.raises(popart.popart_exception):
             popart.InferenceSession(*arguments, device)

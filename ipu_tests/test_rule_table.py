@@ -4,20 +4,12 @@ import numpy as np
 import pytest
 
 import popart_autodiff_py as pad
-from popart_autodiff_py.errors import UnsupportedError
+from tests.passes.lowering.test_table import gradient_of, is_refused
 from tests.rules.table import runnable_cases
 from tests.support.models import assert_close, run
 
-pytestmark = pytest.mark.parametrize("row", runnable_cases(), ids=str)
-
-
-def gradient_of(row):
-    model = pad.vjp(row.model(), row.of, row.wrt, allow_unused=True)
-    try:
-        pad.lower_for_popart(model)
-    except UnsupportedError as error:
-        pytest.skip(f"not lowered: {error}")
-    return model
+ROWS = [row for row in runnable_cases() if not is_refused(row)]
+pytestmark = pytest.mark.parametrize("row", ROWS, ids=str)
 
 
 def test_the_transform_grows_the_gradient(row, popart, library, make):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ipu_tests.schedules import schedule_of
+from ipu_tests.schedules import kinds_run_by, schedule_of
 from popart_autodiff_py.training import AdamW
 from popart_autodiff_py.training.ipu import lowered_step
 from tests.training.samples import LOSS, assert_same_weights, labelled, layered, trainer
@@ -45,6 +45,7 @@ def hazards(schedule, variables):
     return found
 
 
+@pytest.mark.parametrize("outlines", [False, True], ids=["flat", "outlined"])
 @pytest.mark.parametrize(
     "replicas, accumulates, precision, is_eager",
     [
@@ -55,18 +56,19 @@ def hazards(schedule, variables):
     ],
 )
 def test_every_update_follows_the_readers_of_the_old_value(
-    construct, replicas, accumulates, precision, is_eager
+    construct, replicas, accumulates, precision, is_eager, outlines
 ):
     step = lowered(replicas, accumulates, precision=precision)
     model = with_eager_updates(step.model) if is_eager else step.model
-    session = construct(model, [step.loss, step.norm], variables=True, replicas=replicas)
+    session = construct(model, [step.loss, step.norm], True, replicas, outlines)
     schedule = schedule_of(session)
 
     updated = [inputs[0] for kind, inputs, *_ in schedule if kind == "CopyVarUpdate"]
     assert set(updated) >= {*step.arrays, step.updates}
     assert len(step.arrays) == 6 * 3 + 2
     assert hazards(schedule, updated) == []
-    reductions = [kind for kind, *_ in schedule if kind.startswith("ReplicatedAllReduce")]
+    kinds = kinds_run_by(session.getIr().getMainGraph())
+    reductions = [kind for kind in kinds if kind.startswith("ReplicatedAllReduce")]
     assert len(reductions) == (1 + 6 + 2 if replicas > 1 else 0)
 
     early = sorted(schedule, key=lambda op: op[0] != "CopyVarUpdate")
