@@ -116,19 +116,21 @@ void BackwardsGraphCreatorHelper::add_output(Tensor& required) {
 
 void BackwardsGraphCreatorHelper::order_inputs(std::size_t num_provided) {
   Tensors inputs;
-  Tensors read;
+  std::vector<std::pair<std::string_view, Tensor*>> read;
   for (Tensor* input : bwd_->inputs()) {
     const Tensor* outer = bwd_->captured_from(*input);
-    if (outer) fwd_->require(outer);
-    (outer ? read : inputs).push_back(input);
+    if (outer) {
+      fwd_->require(outer);
+      read.emplace_back(outer->name(), input);
+    } else {
+      inputs.push_back(input);
+    }
   }
   if (inputs.size() != num_provided) {
     fail("graph '", bwd_->id(), "' has inputs that are neither gradients nor forward tensors");
   }
-  std::sort(read.begin(), read.end(), [&](const Tensor* a, const Tensor* b) {
-    return bwd_->captured_from(*a)->name() < bwd_->captured_from(*b)->name();
-  });
-  inputs.insert(inputs.end(), read.begin(), read.end());
+  std::sort(read.begin(), read.end());
+  for (const auto& each : read) inputs.push_back(each.second);
   bwd_->set_inputs(inputs);
 }
 
@@ -136,7 +138,7 @@ BwdGraphInfo BackwardsGraphCreatorHelper::make_grad_info() const {
   if (!populated_) fail("graph '", bwd_->id(), "' is not filled yet; call populate_bwd_graph");
   BwdGraphInfo info{bwd_->id(), {}, {}};
   for (const Tensor* input : bwd_->inputs()) {
-    info.expected_inputs.push_back(bwd_id_to_fwd_id(input->name()));
+    info.expected_inputs.push_back(connection_of(*input));
   }
   for (const Tensor* tensor : required_) {
     info.expected_outputs.push_back({tensor->name(), ExpectedConnectionType::FwdGrad});
@@ -161,7 +163,10 @@ std::string BackwardsGraphCreatorHelper::fwd_id_to_bwd_grad_id(const std::string
 }
 
 ExpectedConnection BackwardsGraphCreatorHelper::bwd_id_to_fwd_id(const std::string& bwd_id) const {
-  const Tensor& tensor = bwd_->tensor(bwd_id);
+  return connection_of(bwd_->tensor(bwd_id));
+}
+
+ExpectedConnection BackwardsGraphCreatorHelper::connection_of(const Tensor& tensor) const {
   if (const Tensor* outer = bwd_->captured_from(tensor)) {
     return {outer->name(), ExpectedConnectionType::Fwd};
   }

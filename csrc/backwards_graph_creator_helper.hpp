@@ -37,6 +37,7 @@ class BackwardsGraphCreatorHelper {
   static TensorIds do_prune(Graph& graph, const std::vector<std::size_t>& protected_inputs);
 
  private:
+  ExpectedConnection connection_of(const Tensor& tensor) const;
   Tensors lookup(const TensorIds& ids) const;
   GradGrower::Gradients add_provided_inputs(const Tensors& provided);
   void refuse_writes_on_path(const Activity& activity) const;

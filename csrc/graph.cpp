@@ -13,9 +13,10 @@ constexpr std::size_t kMaxSlot = std::size_t{1} << 24;
 
 bool has_repeats(const Tensors& tensors) {
   if (tensors.size() < 2) return false;
-  std::unordered_set<const Tensor*> seen;
-  return std::any_of(tensors.begin(), tensors.end(),
-                     [&](const Tensor* tensor) { return tensor && !seen.insert(tensor).second; });
+  Tensors sorted = tensors;
+  std::sort(sorted.begin(), sorted.end(), std::less<>());
+  const auto is_repeat = [](const Tensor* a, const Tensor* b) { return a && a == b; };
+  return std::adjacent_find(sorted.begin(), sorted.end(), is_repeat) != sorted.end();
 }
 
 }  // namespace
@@ -197,7 +198,8 @@ Tensor& Graph::capture(Tensor& outer) {
   outer.graph().require(&outer);
   if (&outer.graph() == this) return outer;
   if (&outer.ir() != ir_) fail(outer.describe(), " belongs to another Ir");
-  Tensor*& inner = inner_of_outer_[&outer];
+  const bool is_first = !outer.first_capture_ || &outer.first_capture_->graph() == this;
+  Tensor*& inner = is_first ? outer.first_capture_ : inner_of_outer_[&outer];
   if (!inner || !inner->is_graph_input_) {
     inner = &add_input(unique_name(outer.name_));
     inner->copy_type_from(outer);
@@ -279,7 +281,8 @@ void Graph::set_op_outputs(Op& op, const Tensors& outputs) {
   for (Tensor* tensor : op.outputs_) {
     if (tensor) tensor->producer_ = nullptr;
   }
-  op.outputs_.assign(outputs.size(), nullptr);
+  op.outputs_.resize(outputs.size());  // Unlike `assign`, it doubles: the arena frees nothing.
+  std::fill(op.outputs_.begin(), op.outputs_.end(), nullptr);
   for (std::size_t slot = 0; slot < outputs.size(); ++slot) {
     if (outputs[slot]) set_op_output(op, slot, *outputs[slot]);
   }

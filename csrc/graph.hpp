@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "huge_pages.hpp"
 #include "name_index.hpp"
 #include "op.hpp"
 
@@ -89,7 +90,7 @@ class Graph {
   Ir* ir_;
   std::string id_;
   /// Nodes last as long as the graph, so they and their lists lie side by side, and go at once.
-  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::monotonic_buffer_resource arena_{huge_pages()};
 #ifdef __SANITIZE_ADDRESS__  // It cannot see an overrun inside an arena.
   std::pmr::memory_resource* memory_ = std::pmr::new_delete_resource();
 #else

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "huge_pages.hpp"
 #include "tensor.hpp"
 
 namespace pad {
@@ -38,6 +39,8 @@ class NameIndex {
     Tensor* tensor = nullptr;
   };
 
+  using Slots = std::pmr::vector<Slot>;
+
   static std::size_t hash(std::string_view name) { return std::hash<std::string_view>()(name); }
   std::size_t wrap(std::size_t at) const { return at & (slots_.size() - 1); }
 
@@ -51,13 +54,13 @@ class NameIndex {
   }
 
   void grow() {
-    for (const Slot& slot : std::exchange(slots_, std::vector<Slot>(2 * slots_.size()))) {
+    for (const Slot& slot : std::exchange(slots_, Slots(2 * slots_.size(), huge_pages()))) {
       if (slot.tensor) slots_[place(slot.tensor->name(), slot.key)] = slot;
     }
   }
 
   /// Its size is a power of two.
-  std::vector<Slot> slots_ = std::vector<Slot>(16);
+  Slots slots_ = Slots(16, huge_pages());
   std::size_t size_ = 0;
 };
 

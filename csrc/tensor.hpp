@@ -50,6 +50,8 @@ class Tensor : public Node {
   std::size_t producer_slot_ = 0;
   std::pmr::vector<Use> uses_;
   Tensor* captured_from_ = nullptr;
+  /// What stands for it in the first graph that captured it. Most have no other.
+  Tensor* first_capture_ = nullptr;
   bool is_graph_input_ = false;
   std::size_t times_output_ = 0;
 };

@@ -1,4 +1,5 @@
 import gc
+import random
 
 import pytest
 
@@ -18,6 +19,21 @@ def test_graphs_are_found_by_id():
         ir.graph("b")
     with pytest.raises(GraphError, match="not free"):
         ir.create_graph("a")
+
+
+def test_names_are_found_after_many_are_added_renamed_and_erased():
+    graph, held, rng = Ir().create_graph("g"), {}, random.Random(0)
+    for _ in range(5000):
+        name, other = (f"t{rng.randrange(300)}" for _ in range(2))
+        assert graph.find(name) is held.get(name)
+        if name not in held:
+            held[name] = graph.add_tensor(name)
+        elif other in held:
+            graph.erase_tensor(held.pop(name))
+        else:
+            graph.rename(held[name], other)
+            held[other] = held.pop(name)
+    assert all(graph.find(name) is tensor for name, tensor in held.items())
 
 
 def test_ends_keep_their_order_and_tensors_know_their_ops():

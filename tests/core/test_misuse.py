@@ -196,6 +196,11 @@ class World:
             lambda: _core.inline_graph(graph, a(Graph), [a(Tensor) for _ in graph.inputs]),
             lambda: _core.remove_dead(graph, self.flag()),
             lambda: _core.merge_repeated(graph),
+            lambda: _core.skip_backward_copies(graph, self.rng.choice(OP_TYPES)),
+            lambda: _core.spread_types(graph, self.meddling(lambda op: True, self.flag)),
+            lambda: _core.add_tensors_like(graph, some(a, Tensor), name()),
+            lambda: _core.add_outputs(graph, "View", some(a, Tensor), some(a, Tensor)),
+            lambda: _core.inline_backward(graph, self.info(), a(Graph), {name(): a(Tensor)}),
             lambda: core.BackwardsGraphCreatorHelper.do_prune(graph, some(index)),
         ]
 
@@ -252,7 +257,8 @@ class World:
     def differentiate(self):
         graph = self.graph
         bwd = graph.ir.create_graph(graph.ir.unique_graph_id("bwd"))
-        helper = core.BackwardsGraphCreatorHelper(graph, bwd, *self.growers(bwd))
+        growers = self.growers(bwd)
+        helper = core.BackwardsGraphCreatorHelper(graph, bwd, *growers, _replay=self.flag())
         self.keep([bwd, helper])
         ends = (self.some(self.name) if self.rng.random() < 0.2 else None for _ in range(2))
         self.keep(self.stitch(graph, helper.populate_bwd_graph(*ends, self.infos(), self.losses())))
@@ -303,6 +309,17 @@ class AnyCalls(RuleBasedStateMachine):
             for each in graph.ops():
                 assert all(t is None or t.producer is each for t in each.outputs)
                 assert all(t is None or each in t.consumers for t in each.inputs)
+
+    @invariant()
+    def a_schedule_has_producers_first(self):
+        for graph in self.world.pools[Graph][:4]:
+            assert set(_core.op_kinds(graph)) == {(op.domain, op.op_type) for op in graph.ops()}
+            with contextlib.suppress(GraphError):  # A cycle.
+                done = {None}
+                for each in graph.schedule():
+                    assert all(t is None or t.producer in done for t in each.inputs)
+                    done.add(each)
+                assert done == {None, *graph.ops()}
 
 
 TestAnyCalls = AnyCalls.TestCase
