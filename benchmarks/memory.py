@@ -25,6 +25,9 @@ import onnxruntime
 import popart_autodiff_py as pad
 
 Arrays = dict  # By name.
+Opener = Callable[[Path], Callable[[Arrays], Arrays]]
+
+_M_MMAP_THRESHOLD = -3
 
 
 class Run(NamedTuple):
@@ -41,8 +44,8 @@ class Worker:
     resident_before: int
 
     @classmethod
-    def load(cls, path: Path, stock: bool) -> None:
-        cls.run_model = _stock_session(path) if stock else pad.Session(path, "cpu", threads=1).run
+    def load(cls, path: Path, opener: Opener) -> None:
+        cls.run_model = opener(path)
         ctypes.CDLL(None).malloc_trim(0)  # Or the runs would use what loading freed, unseen.
         cls.resident_before = _status("VmRSS")
 
@@ -59,8 +62,20 @@ def _status(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _stock_session(path: Path) -> Callable[[Arrays], Arrays]:
+def _our_session(path: Path) -> Callable[[Arrays], Arrays]:
+    return pad.Session(path, "cpu", threads=1).run
+
+
+def _session_without_gaps(path: Path) -> Callable[[Arrays], Arrays]:
+    """Each tensor is mapped by itself and unmapped when freed, so only live bytes are resident."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)
     options = onnxruntime.SessionOptions()
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
+    return _stock_session(path, options)
+
+
+def _stock_session(path: Path, options: Any = None) -> Callable[[Arrays], Arrays]:
+    options = options or onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -68,12 +83,12 @@ def _stock_session(path: Path) -> Callable[[Arrays], Arrays]:
     return lambda feeds: dict(zip(names, session.run(names, feeds)))
 
 
-def measure(paths: list[Path], feeds: Arrays, rounds: int, stock: bool) -> list[Run]:
+def measure(paths: list[Path], feeds: Arrays, rounds: int, opener: Opener) -> list[Run]:
     """The models take turns. Each gets its highest peak and its shortest time."""
     pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in paths]
     try:
         for pool, path in zip(pools, paths):
-            pool.submit(Worker.load, path, stock).result()
+            pool.submit(Worker.load, path, opener).result()
         runs = [[pool.submit(Worker.run, feeds).result() for pool in pools] for _ in range(rounds)]
     finally:
         for pool in pools:
@@ -123,28 +138,29 @@ def compare(arguments: Any, scratch: Path) -> bool:
         pad.grad(forward, shapes=shapes, memory_budget=budget).save(path)
     estimates = [pad.explain(forward, shapes=shapes, memory_budget=each) for each in budgets]
     feeds = random_feeds(arguments.batch, arguments.length)
-    plain, fitted = runs = measure(paths, feeds, arguments.rounds, arguments.stock)
+    opener = _stock_session if arguments.stock else _our_session
+    runs = measure(paths, feeds, arguments.rounds, opener)
+    peaks = {
+        "live": [run.peak_bytes for run in measure(paths, feeds, 1, _session_without_gaps)],
+        "resident": [run.peak_bytes for run in runs],
+    }
+    estimated = [each.bytes["peak_activations"] for each in estimates]
 
-    print(f"{'budget':<8} {'estimate (MB)':>14} {'measured (MB)':>14} {'GFLOP':>7} {'CPU (s)':>8}")
-    errors = []
-    for budget, estimate, run in zip(budgets, estimates, runs):
-        peak, work = estimate.bytes["peak_activations"], sum(estimate.arithmetic.values())
-        errors.append(abs(peak / run.peak_bytes - 1))
-        print(
-            f"{budget or 'none':<8} {peak / 1e6:>14.0f} {run.peak_bytes / 1e6:>14.0f} "
-            f"{work / 1e9:>7.0f} {run.seconds:>8.2f}"
-        )
+    titles = ("estimate (MB)", "live (MB)", "resident (MB)", "GFLOP", "CPU (s)")
+    print("budget  " + "".join(f"{title:>15}" for title in titles))
+    for budget, estimate, run, *sizes in zip(budgets, estimates, runs, estimated, *peaks.values()):
+        cells = [*(size / 1e6 for size in sizes), sum(estimate.arithmetic.values()) / 1e9]
+        print(f"{budget or 'none':<8}", *(f"{x:14.0f}" for x in cells), f"{run.seconds:14.2f}")
+    plain, fitted = runs
+    difference = largest_difference(fitted.outputs, plain.outputs)
     checks = [
-        ("memory, as a ratio", fitted.peak_bytes / plain.peak_bytes, 0.35),
         ("time, as a ratio", fitted.seconds / plain.seconds, 1.4),
-        (
-            "largest difference in a gradient",
-            largest_difference(fitted.outputs, plain.outputs),
-            1e-4,
-        ),
+        ("largest difference in a gradient", difference, 1e-4),
     ]
-    if not arguments.stock:  # The estimate is for the options that `pad.Session` sets.
-        checks.append(("largest error of an estimate", max(errors), 0.2))
+    for kind, measured in peaks.items():
+        checks.append((f"{kind} memory, as a ratio", measured[1] / measured[0], 0.35))
+        error = max(abs(ours / found - 1) for ours, found in zip(estimated, measured))
+        checks.append((f"largest error of an estimate, against {kind} memory", error, 0.2))
     for name, value, limit in checks:
         print(f"{name}: {value:.3g} (at most {limit:g}: {'ok' if value <= limit else 'MISS'})")
     return all(value <= limit for _, value, limit in checks)
