@@ -39,6 +39,18 @@ def _expand_to_nothing(op: OpView) -> Replacement:
     return ops.Expand(ops.Slice(op.x, nothing, nothing, axes), op.inputs[1]) if axes else None
 
 
+def _by_column(op: OpView) -> Replacement:
+    """ONNX Runtime's optimiser gives wrong numbers for a transposed matrix times a vector."""
+    if len(op.x.type.shape or ()) < 2:
+        return None
+    return ops.Squeeze(ops.MatMul(op.x, ops.Unsqueeze(op.inputs[1], [1])), [-1])
+
+
+def _ends_in_a_vector(op: Op) -> bool:
+    last = op.inputs[-1] if op.inputs else None
+    return last is not None and len(Value(last).type.shape or ()) == 1
+
+
 def _range_of_vectors(op: OpView) -> Replacement:
     """ONNX's checks refuse bounds of shape [1] once they know of it, as they may after folding."""
     if all(x.type.shape != (1,) for x in op.inputs):
@@ -142,6 +154,9 @@ def fold_graph(graph: Graph, inference: Inference) -> None:
     for op in _core.ops_of_type(graph, {"Loop"}):
         if not op.domain:
             _carry_optionals(op, inference)
+    for op in filter(_ends_in_a_vector, _core.ops_of_type(graph, {"MatMul"})):
+        if not op.domain:
+            rewrite(op, inference, _by_column)
     for op in _core.ops_of_type(graph, set(_FOLDS)):
         if not op.domain:
             rewrite(op, inference, _FOLDS[op.op_type])

@@ -106,11 +106,18 @@ def spread(windows: Value, kernel: Value, window: Window, image: Sequence[Size])
     return fit(whole, [-size for size in window.before], [-size for size in after])
 
 
+def _are_padding_alone(window: Window, counts: Sequence[Size]) -> bool:
+    """Whether, on some axis, the last window ends before the image starts."""
+    sizes = zip(window.covered(counts), window.before)
+    return any(_are_static(pair) and pair[0] <= pair[1] for pair in sizes)
+
+
 def padded(image: Value, window: Window, counts: Sequence[Size]) -> Tuple[Value, List[Size]]:
     """An image and `pads` that together span exactly so many windows."""
     after = window.after(image.dims[2:], counts)
     zeros: List[Size] = [0] * len(counts)
-    if not _are_static([*window.before, *after]):
+    is_static = _are_static([*window.before, *after])
+    if not is_static or _are_padding_alone(window, counts):
         return fit(image, window.before, after), zeros + zeros
     cropped = fit(image, zeros, [-_at_least_zero(-size) for size in after])
     return cropped, [*window.before, *map(_at_least_zero, after)]

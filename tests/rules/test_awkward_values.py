@@ -115,3 +115,29 @@ def test_a_transform_of_any_length_keeps_the_precision_of_float64(length, onesid
     assert_close(
         run(derived, {"x": np.ones((1, length, 1)), "y_grad": g})["x_grad"], expected, 1e-13
     )
+
+
+def test_a_spectrogram_of_a_signal_without_its_last_axis():
+    """As PyTorch's TorchScript exporter writes it."""
+    text = "g (float[n, 8{}] x) => (float[n, 3, 3, 2] y) {{ y = STFT(x, step, window) }}"
+    short, full = (parse(text.format(end), step=2, window=f32([1, 2, 3, 4])) for end in ("", ", 1"))
+    x, g = map(f32, normal(0, x=(2, 8), g=(2, 3, 3, 2)).values())
+    found = run(pad.vjp(short, wrt="x"), {"x": x, "y_grad": g})
+    expected = run(pad.vjp(full, wrt="x"), {"x": x[..., None], "y_grad": g})
+    assert_close(found["x_grad"], expected["x_grad"][..., 0])
+
+
+@pytest.mark.parametrize("before", [1, 2])
+def test_a_convolution_that_sees_only_padding(before):
+    conv = f"y = Conv<strides = [3], pads = [{before}, 0]>(x, w)"
+    model = parse(f"g (float[1, 1, 1] x, float[1, 1, 1] w) => (float[1, 1, 1] y) {{ {conv} }}")
+    found = run(pad.vjp(model), dict.fromkeys(["x", "w", "y_grad"], f32([[[2]]])))
+    assert found["x_grad"].tolist() == found["w_grad"].tolist() == [[[0]]]
+
+
+def test_a_transposed_matrix_times_a_vector_survives_the_runtimes_optimiser():
+    model = parse("""g (float[3, 2] a, float[3] v) => (float[2] y) {
+        t = Transpose(a)  p = MatMul(t, v)  y = Sin(p) }""")
+    a, v = f32([[1, 2], [3, 4], [5, 6]]), f32([1, -2, 0.5])
+    found = run(pad.vjp(model), {"a": a, "v": v, "y_grad": f32([1, 1])})
+    assert_close(found["v_grad"], a @ np.cos(a.T @ v))
