@@ -6,6 +6,7 @@ two that compare equal are equal at run time. Two that do not may or may not be.
 
 import hashlib
 import math
+import re
 from typing import Dict, FrozenSet, Iterable, Optional, Sequence, Set, Tuple, Union
 
 Dim = Union[int, "Symbol"]
@@ -128,6 +129,12 @@ def named(name: str) -> Symbol:
 def fresh(number: int) -> Symbol:
     """A dimension that is known to equal no other."""
     return _atomic(f"?{number}", "", ())
+
+
+def first_free_number(names: Iterable[str]) -> int:
+    """For `fresh`, above all that these dimension names hold from an earlier transform."""
+    numbers = [int(each) for name in names for each in re.findall(r"\?([0-9]{1,9})", name)]
+    return max(numbers, default=-1) + 1
 
 
 def roots_of(dims: Iterable[object]) -> FrozenSet[str]:

@@ -6,6 +6,8 @@ import onnx
 
 GRAPHCORE = "ai.graphcore"
 DETACH = (GRAPHCORE, "Detach")
+#: Begins the doc string of a function that was renamed on export. Its first name follows.
+USE_OF = "popart-autodiff: a use of "
 
 _RANDOM = frozenset(
     {

@@ -167,6 +167,8 @@ class _Exporter:
         _give_outputs_producers(graph)
         function = FunctionProto.FromString(self._nodes(graph, {}, graph, _FUNCTION_NODES))
         function.name, function.domain = name, op.domain
+        if name != op.op_type:  # A rule for it must find it when the model is read again.
+            function.doc_string = traits.USE_OF + op.op_type
         function.input.extend(tensor.name for tensor in graph.inputs)
         function.output.extend(tensor.name for tensor in graph.outputs)
         function.attribute.extend(each.name for each in attributes.parse(op.attributes))

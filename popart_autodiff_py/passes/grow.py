@@ -11,11 +11,12 @@ from ..ir import arrays, control_flow
 from ..ir.builder import Value, building, ops
 from ..ir.dims import Symbol
 from ..ir.types import TensorType
-from . import selection
+from . import repeating, selection
 from .export_signs import export_warnings
 from .manager import Pass
 from .program import Program
 from .pull_back import Backward, backward, covered_activity
+from .straight_through import warn_of_rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +37,17 @@ class Growth:
     def __init__(self, program: Program) -> None:
         self.program, self.graph = program, program.graph
         self.request: Request = program.request
-        selection.stop_gradients(program, self.request.stop_gradient)
+        stopped = selection.stop_gradients(program, self.request.stop_gradient)
         self.of = selection.select_of(self.graph, self.request.of)
         if self.request.mode in ("grad", "hvp"):
             if not Value(self.of[0]).type.dtype:  # The op that hides its type is the real fault.
                 self._select_wrt()
             selection.require_scalar(self.of, self.request.mode)
         self.wrt = self._select_wrt()
+        repeating.refuse_recomputed(program, stopped, self.of)
+        repeating.write_stops(program, stopped)
         self._warn_of_export()
+        warn_of_rounding(program, self.wrt, self.of)
 
     def _select_wrt(self) -> List[Tensor]:
         program, request = self.program, self.request
@@ -53,6 +57,7 @@ class Growth:
                 program, lambda wrt: covered_activity(program, wrt, self.of), left_out
             )
         wrt = selection.matching(self.graph, request.wrt, "wrt", self.graph.inputs)
+        repeating.refuse_recomputed(program, wrt, self.of)
         activity = covered_activity(program, wrt, self.of)
         unused = [tensor for tensor in wrt if not activity.is_active(tensor)]
         if unused and not request.allow_unused:

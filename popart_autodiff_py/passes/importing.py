@@ -34,7 +34,7 @@ class GraphImporter:
     def __init__(self, program: Program, functions: Iterable[FunctionProto] = ()) -> None:
         self._program = program
         self._functions = {(each.domain, each.name, each.overload): each for each in functions}
-        program.functions.update(key[:2] for key in self._functions)
+        program.functions.update((f.domain, _first_name(f)) for f in self._functions.values())
         self._verifier = SchemaVerifier(program.opsets)
         self._instances: Dict[object, Graph] = {}
         self._call_bodies: Dict[bytes, Tuple[Graph, List[str]]] = {}
@@ -77,13 +77,14 @@ class GraphImporter:
             else:
                 (annotations if attribute.name.startswith("__") else plain).append(attribute)
         blob = attributes.serialise(plain)
-        op = graph.add_op(node.op_type, inputs, node.output[:], domain, blob, node.name)
+        function = self._functions.get((domain, node.op_type, node.overload))
+        op_type = node.op_type if function is None else _first_name(function)
+        op = graph.add_op(op_type, inputs, node.output[:], domain, blob, node.name)
         if not subgraphs and len(blob) < _LARGEST_VERIFIED_BYTES:
             self._verifier.verify(op, blob)
         if annotations:
             op.annotations = attributes.serialise(annotations)
-        function = self._functions.get((domain, node.op_type, node.overload))
-        if function is not None and not traits.is_standard(domain, node.op_type):
+        if function is not None and not traits.is_standard(domain, op_type):
             self._link_function(op, function, _resolved(node.attribute, scope), scope)
         elif subgraphs:
             self._link_subgraphs(op, subgraphs, _deeper(scope, op))
@@ -202,6 +203,12 @@ class GraphImporter:
         op.callees = _callees(op, graphs, self._program.opsets.get("", 0))
         if traits.is_call(op.domain, op.op_type):
             _check_arity(op)
+
+
+def _first_name(function: FunctionProto) -> str:
+    note = function.doc_string
+    is_renamed = isinstance(note, str) and note.startswith(traits.USE_OF)
+    return note[len(traits.USE_OF) :] if is_renamed else function.name
 
 
 def _callees(op: Op, graphs: Mapping[str, Graph], opset: int) -> List[Callee]:

@@ -37,6 +37,8 @@ def _load(program: Program, shapes: Shapes) -> None:
     program.declared = {each.name: each for each in (*proto.graph.output, *proto.graph.input)}
 
     inputs = _input_types(program, shapes or {})
+    roots = dims.roots_of(dim for type in set(inputs.values()) for dim in type.shape or ())
+    program.inference.fresh_symbols = dims.first_free_number(roots)
     for name, type in inputs.items():
         graph.add_input(name, program.inference.complete(type))
     shared: Dict[object, TensorType] = {}  # The core knows equal types only as one object.

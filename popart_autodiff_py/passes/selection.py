@@ -79,9 +79,10 @@ def require_scalar(of: Sequence[Tensor], function: str) -> Tensor:
     return of[0]
 
 
-def stop_gradients(program: Program, names: Sequence[str]) -> None:
-    """Names are looked for in called graphs too."""
+def stop_gradients(program: Program, names: Sequence[str]) -> List[Tensor]:
+    """Gives the tensors that it stopped. Names are looked for in called graphs too."""
     graphs = program.graphs()
+    stopped: Dict[Tensor, None] = {}
     for name in names:
         found = [tensor for graph in graphs for tensor in [graph.find(name)] if tensor is not None]
         if program.graph.find(name) is not None:
@@ -92,6 +93,8 @@ def stop_gradients(program: Program, names: Sequence[str]) -> None:
             raise SelectionError(f"stop_gradient names '{name}', which matches no tensor.{hint}")
         for tensor in found:
             tensor.stops_gradient = True
+            stopped[tensor] = None
+    return list(stopped)
 
 
 def default_wrt(

@@ -1,9 +1,11 @@
 """Lets gradients through QuantizeLinear and DequantizeLinear pairs, as if they did not round."""
 
-from typing import List, Optional, Tuple
+import warnings
+from typing import List, Optional, Sequence, Tuple
 
 from .. import _core
-from ..errors import UnsupportedError
+from ..core import Activity, Tensor
+from ..errors import AutodiffWarning, UnsupportedError
 from ..ir import arrays, types
 from ..ir.builder import Value, ops
 from ..ir.op_view import OpView, Replacement, rewrite
@@ -43,8 +45,8 @@ def _unrounded(quantize: OpView) -> Value:
     return ops.Where((level >= low) & (level <= high), x, 0) / scale
 
 
-def _in_steps(levels: Value) -> Optional[Value]:
-    """`_unrounded` of the QuantizeLinear before them, after what was done to its integers since."""
+def _source_of(levels: Value) -> Optional[Tuple[OpView, List[OpView]]]:
+    """The QuantizeLinear before them, and what was done to its integers since, last first."""
     chain: List[OpView] = []
     source = levels.tensor.producer
     while source is not None and not source.domain and source.op_type in ("Clip", *_MOVES):
@@ -53,8 +55,15 @@ def _in_steps(levels: Value) -> Optional[Value]:
     if source is None or (source.domain, source.op_type) != ("", "QuantizeLinear"):
         return None
     quantize = OpView(source)
-    if not quantize.x.type.differentiable:
+    return (quantize, chain) if quantize.x.type.differentiable else None
+
+
+def _in_steps(levels: Value) -> Optional[Value]:
+    """`_unrounded`, moved as the integers were."""
+    found = _source_of(levels)
+    if found is None:
         return None
+    quantize, chain = found
     steps = _unrounded(quantize)
     for op in reversed(chain):
         if op.op_type == "Clip":  # Exporters write a narrower integer so.
@@ -83,4 +92,24 @@ def _straight_through(program: Program) -> None:
                 rewrite(op, program.inference, _with_gradient)
 
 
-STRAIGHT_THROUGH = Pass("straight_through", _straight_through, requires=("opset_18", "typed"))
+STRAIGHT_THROUGH = Pass(
+    "straight_through", _straight_through, requires=("opset_18", "typed"), ensures=("unrounded",)
+)
+
+
+def warn_of_rounding(program: Program, wrt: Sequence[Tensor], of: Sequence[Tensor]) -> None:
+    """Where another path goes round a pair, nothing else shows that a gradient ends at it."""
+    graph = program.graph
+    ends = [op for op in _core.ops_of_type(graph, {"DequantizeLinear"}) if not op.domain]
+    if not ends or STRAIGHT_THROUGH.ensures[0] in program.facts:
+        return
+    activity = Activity(graph, list(wrt), list(of))
+    for end in map(OpView, ends):
+        found = _source_of(end.x)
+        if found and activity.is_varied(found[0].x.tensor) and activity.is_useful(end.y.tensor):
+            message = (
+                f"no gradient passes through {found[0]}, as it does in quantisation-aware "
+                "training; pass straight_through=True (--straight-through) for that"
+            )
+            warnings.warn(message, AutodiffWarning, stacklevel=2)
+            return

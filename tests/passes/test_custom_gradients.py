@@ -138,6 +138,16 @@ def test_a_rule_for_an_op_that_the_model_lacks_is_taken_for_a_typo():
         pad.grad(snapping_model(), rules={"local.Snip": lambda op, g: g})
 
 
+@pytest.mark.parametrize(
+    "composite", ["c = Mish(x)", "s = Reshape(x, column)  c = RNN<hidden_size = 1>(s, one, one)"]
+)
+def test_a_replaced_rule_is_not_for_the_parts_of_a_composite_op(composite):
+    body = f"{composite}  t = Tanh(x)  m = ReduceMean<keepdims=0>(c)  h = Add(m, t)"
+    model = scalar_model(body, column=[3, 1, 1], one=f32([[[1]]]))
+    found = run(checked(pad.grad(model, wrt="x", rules={"Tanh": lambda op, g: None})), X)
+    assert_close(found["x_grad"], run(pad.grad(model, wrt="x", stop_gradient="t"), X)["x_grad"])
+
+
 def test_stop_gradient():
     model = scalar_model("a = Exp(x)  h = Mul(a, x)")
     assert_close(run(pad.grad(model, stop_gradient="a"), X)["x_grad"], np.exp(X["x"]))

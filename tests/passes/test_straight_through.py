@@ -70,3 +70,14 @@ def test_the_integers_may_be_clipped_and_moved_on_the_way():
 def test_without_it_the_error_offers_it():
     with pytest.raises(pad.AutodiffError, match="straight_through"):
         pad.vjp(pair(0.5, np.int8(0)), wrt="x")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_path_round_the_pair_does_not_hide_that_a_gradient_ends_at_it():
+    text = """g (float x, float b) => (float y) {
+        q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)  y = Sum(d, x, b) }"""
+    model, feeds = parse(text, scale=f32(0.5), zero=np.int8(0)), {"x": f32(1), "b": f32(0)}
+    with pytest.warns(pad.AutodiffWarning, match="straight_through"):
+        assert run(pad.grad(model), feeds)["x_grad"] == 1
+    assert run(pad.grad(model, straight_through=True), feeds)["x_grad"] == 2
+    assert run(pad.grad(model, wrt="b"), feeds)["b_grad"] == 1

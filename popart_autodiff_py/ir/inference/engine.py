@@ -32,7 +32,7 @@ class Inference:
     def __init__(self, opsets: Dict[str, int]) -> None:
         self.opsets = opsets
         self._known: Dict[Tuple[Any, ...], Tuple[Outputs, bool]] = {}
-        #: How many symbols it has made up. Each stands for the size of one tensor.
+        #: The number of the next symbol that it makes up. Each stands for the size of one tensor.
         self.fresh_symbols = 0
 
     def schema(self, domain: str, op_type: str) -> Optional[OpSchema]:
@@ -97,6 +97,9 @@ class Inference:
             if type is not None:
                 if schema.name == "Range" and type.shape == (1,):  # Runtimes take it as a scalar.
                     type = type._replace(shape=())
+                if schema.name == "STFT" and slot == 0 and len(type.shape or ()) == 2:
+                    # PyTorch leaves out a real signal's last axis, and runtimes take that too.
+                    type = TensorType(type.dtype, (*(type.shape or ()), 1))
                 protos[name] = types.to_proto(type, name_of)
                 if type.is_constant:
                     data[name] = numpy_helper.from_array(np.asarray(type.array()), name)

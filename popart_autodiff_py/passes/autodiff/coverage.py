@@ -69,7 +69,7 @@ class _Walk:
                 continue  # The core refuses it, and says why.
             if follows_callees(self._program, op):
                 self._enter(op, activity)
-            elif rewrite(op, self._program.inference, self._expansion):
+            elif self._expand(op):
                 self.changed = True
             elif rule_for(self._program, op) is None:
                 self.missing.setdefault((op.domain, op.op_type), {})[str(op)] = None
@@ -84,6 +84,20 @@ class _Walk:
                 wrt, of = [ends[0][i] for i in inputs], [ends[1][i] for i in outputs]
                 self.decompose(callee.graph, Activity(callee.graph, wrt, of))
 
+    def _expand(self, op: Op) -> bool:
+        """The parts of a composite op are not the model's ops, so no replaced rule is for them."""
+        graph, origin, first = op.graph, op.label, op.graph.ops_created
+        holds_model_ops = bool(op.callees)
+        if not rewrite(op, self._program.inference, self._expansion):
+            return False
+        parts = graph.ops(first) if self._program.rules and not holds_model_ops else []
+        while parts:
+            part = parts.pop()
+            parts += [inner for callee in part.callees for inner in callee.graph.ops()]
+            if not part.callees and not part.domain and _is_overridden(self._program, part):
+                _give_origin(part, origin)
+        return True
+
     def _expansion(self, op: OpView) -> Replacement:
         key = (op.op.domain, op.op_type)
         decomposition = registry.DECOMPOSITIONS.get(key)
@@ -91,6 +105,15 @@ class _Walk:
         if found is None and key not in registry.RULES:
             return expand_body(self._program, op)
         return found
+
+
+def _give_origin(op: Op, origin: str) -> None:
+    graph, op_type, blob, name = op.graph, op.op_type, op.attributes, op.name
+    inputs, outputs = ([t.name if t else "" for t in each] for each in (op.inputs, op.outputs))
+    stamp = graph.ir.stamp(origin, op.annotations)
+    graph.erase_op(op)
+    graph.add_op(op_type, inputs, outputs, "", blob, name)
+    graph.ir.stamp(*stamp)
 
 
 def _describe(missing: Dict[Key, Dict[str, None]]) -> str:
