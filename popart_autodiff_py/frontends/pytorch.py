@@ -42,6 +42,7 @@ def from_torch(
         opset_version: the ONNX opset to export to.
     """
     require_module(module)
+    from .comparing import warn_of_other_outputs
     from .finishing import finish
     from .flat_module import FlatModule, choose_names
     from .stop_gradients import StopGradients
@@ -54,6 +55,7 @@ def from_torch(
     proto = export(flat, input_axes, dynamo, opset_version)
     finish(proto, flat, inputs, output_names)
     _name_output_axes(proto.graph, axes)
+    warn_of_other_outputs(proto, FlatModule(module, example_inputs))
     return Model(proto)
 
 

@@ -14,10 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import AutodiffWarning
 from .flat_module import map_tensors
+from .respelling import respelled
 
 DETACH_DOMAIN = "ai.graphcore"
 _DETACH = f"{DETACH_DOMAIN}::Detach"
 _DETACHING = (torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__)
+#: These copy their last positional argument, and leave its history behind.
+_COPYING = (torch.tensor, torch.Tensor.new_tensor, torch.Tensor.item, torch.Tensor.tolist)
+_EMBEDDINGS = (torch.nn.functional.embedding, torch.embedding)
 _IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
@@ -51,20 +55,45 @@ class StopGradients(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if func in _DETACHING and args and args[0].requires_grad:
             return self._detach(args[0])
+        if func in (torch.detach_, torch.Tensor.detach_) and args[0].requires_grad:
+            return args[0].copy_(self._detach(args[0])) if args[0].grad_fn else args[0]
+        if func in _COPYING and args:
+            args = (*args[:-1], map_tensors(self._detach, args[-1]))
+        if func is torch.Tensor.register_hook:
+            _warn("registers a gradient hook", "Write its effect with detach.")
         if not torch.is_grad_enabled() and name != "__get__":
             if _inside_custom_function():
                 map_tensors(_warn_of_custom_backward, (args, kwargs))
             else:
                 # An in-place op has to write to the tensor itself, not to a copy.
                 written = int(_is_in_place(name))
+                is_tracked = written and args and getattr(args[0], "requires_grad", False)
+                if is_tracked and name != "requires_grad_":
+                    _warn(
+                        f"calls {name} under no_grad on a tensor that needs a gradient",
+                        "It is differentiated like any op. Write x + (changed - x).detach().",
+                    )
                 rest, kwargs = map_tensors(self._detach, (args[written:], kwargs))
                 args = (*args[:written], *rest)
-        result = func(*args, **kwargs)
-        if func is torch.nn.functional.embedding and kwargs.get("padding_idx") is not None:
-            indices, table = args[:2]
-            padding = indices == kwargs["padding_idx"] % table.shape[0]
-            return torch.where(padding.unsqueeze(-1), self._detach(result), result)
-        return result
+        result = respelled(func, self._dynamo)(*args, **kwargs)
+        return self._embedded(func, result, args, kwargs) if func in _EMBEDDINGS else result
+
+    def _embedded(
+        self, func: Any, result: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> torch.Tensor:
+        if func is torch.embedding:
+            names = ("weight", "indices", "padding_idx", "scale_grad_by_freq")
+            given = {**dict(zip(names, args)), **kwargs}
+            row = given["padding_idx"] if given.get("padding_idx", -1) >= 0 else None
+        else:
+            given = {"indices": args[0], "weight": args[1], **kwargs}
+            row = given.get("padding_idx")
+        if given.get("scale_grad_by_freq"):
+            _warn("sets an embedding's scale_grad_by_freq", "Its gradient is not scaled.")
+        if row is None:
+            return result
+        padding = given["indices"] == row % given["weight"].shape[0]
+        return torch.where(padding.unsqueeze(-1), self._detach(result), result)
 
     def _detach(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.requires_grad:
@@ -79,6 +108,11 @@ class StopGradients(TorchFunctionMode):
 
 def _is_in_place(name: str) -> bool:
     return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def _warn(deed: str, advice: str) -> None:
+    message = f"The module {deed}, which cannot be exported. {advice}"
+    warnings.warn(message, AutodiffWarning, stacklevel=1)
 
 
 def _inside_custom_function() -> bool:

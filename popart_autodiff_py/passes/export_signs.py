@@ -126,8 +126,6 @@ def _folded_parameters(
     graph: onnx.GraphProto, shapes: Mapping[str, tuple[int, ...]], parameters: set[str]
 ) -> dict[str, set[str]]:
     """The weights that the optimiser computed from parameters, each with those parameters."""
-    if parameters <= shapes.keys():
-        return {}
     notes = {
         value.name: _note(value, "pkg.onnxscript.optimizer.folded_from")
         for value in graph.value_info

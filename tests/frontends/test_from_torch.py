@@ -141,6 +141,59 @@ def test_stopped_gradients_stay_stopped(function: Any, dynamo: bool) -> None:
     check_gradients(Calls(function), X, dynamo)
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:.*torch.tensor results")
+def test_rarer_ways_to_stop_a_gradient(dynamo: bool) -> None:
+    def function(weight: Any, x: Any) -> Any:
+        y = weight * x
+        rows = torch.embedding(y[:, None], torch.tensor([0, 1, 1]), 1)[:, 0]
+        copies = (y * 2).detach_() + torch.tensor(y) + y.new_tensor(y) + y.max().item()
+        return (y * copies + rows).sum()
+
+    check_gradients(Calls(function), X, dynamo)
+
+
+def test_label_smoothing_and_probabilities_as_targets(dynamo: bool) -> None:
+    def function(weight: Any, x: Any) -> Any:
+        scores, labels = weight * x, torch.tensor([2, 1, 0])
+        loss = nn.functional.cross_entropy
+        shares = {"weight": torch.tensor([1.0, 2, 4]), "label_smoothing": 0.3}
+        return loss(scores, labels, ignore_index=1, **shares) + loss(scores, x.softmax(1))
+
+    check_gradients(Calls(function), torch.outer(X, X.cos()), dynamo)
+
+
+def test_values_at_a_repeated_index_are_all_added() -> None:
+    def function(weight: Any, x: Any) -> Any:
+        index, grid = torch.tensor([2, 0, 2]), torch.outer(weight, x)
+        grid.index_put_((index, index - 3), weight * x, accumulate=True)
+        return grid.index_add(1, index, grid, alpha=2).sin().sum()
+
+    check_gradients(Calls(function), X, dynamo=False)
+
+
+def clamped_unseen(y: torch.Tensor) -> None:
+    with torch.no_grad():
+        y.clamp_(-1, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (clamped_unseen, "clamp_ under no_grad"),
+        (lambda y: y.register_hook(torch.neg), "gradient hook"),
+        (lambda y: y.data.clamp_(-1, 1), "'output' differs from the module's"),
+    ],
+)
+def test_what_cannot_be_exported_is_warned_of(change: Any, message: str) -> None:
+    def function(weight: Any, x: Any) -> Any:
+        y = weight * x
+        change(y)
+        return y
+
+    with pytest.warns(AutodiffWarning, match=message):
+        pad.from_torch(Calls(function), X)
+
+
 def test_stopped_gradient_of_an_input_runs_on_a_stock_runtime(dynamo: bool) -> None:
     module = Calls(lambda _, x: (x * x.detach()).sum())
     model = pad.from_torch(module, X, input_names=["x"], dynamo=dynamo)

@@ -73,6 +73,20 @@ def test_linear_weights_transposed(dynamo: bool) -> None:
 
 
 @needs_dynamo
+def test_a_weight_that_is_kept_beside_a_folded_copy() -> None:
+    class Tied(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(4, 4))
+
+        def forward(self, x: Any) -> Any:
+            return (x @ self.weight).tanh() @ self.weight.t()
+
+    (message,) = signs(export(Tied().eval(), dynamo=True))
+    assert "under new names" in message
+
+
+@needs_dynamo
 def test_transposed_weight_is_found_in_a_file_stripped_of_notes() -> None:
     proto = export(nn.Linear(4, 4).eval(), dynamo=True)
     for owner in (proto.graph, *proto.graph.node, *proto.graph.value_info):
