@@ -67,11 +67,30 @@ def _index_put(
     return _index_add(table, 0, rows.reshape(-1), source).reshape(input.shape)
 
 
+def _hardtanh(
+    input: torch.Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> torch.Tensor:
+    """Clip passes a gradient at its bound and ReLU6 none, and a dead channel is at exactly 0."""
+    if min_val != 0:
+        return functional.hardtanh(input, min_val, max_val, inplace)
+    return functional.hardtanh(functional.relu(input, inplace), min_val, max_val, inplace)
+
+
+def _relu6(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
+    return _hardtanh(input, 0.0, 6.0, inplace)
+
+
 def _in_place(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     return lambda input, *args, **kwargs: input.copy_(function(input, *args, **kwargs))
 
 
+_FOR_BOTH: dict[Any, Callable[..., torch.Tensor]] = {
+    functional.cross_entropy: _cross_entropy,
+    functional.hardtanh: _hardtanh,
+    functional.relu6: _relu6,
+}
 _FOR_TORCHSCRIPT: dict[Any, Callable[..., torch.Tensor]] = {
+    **_FOR_BOTH,
     torch.index_add: _index_add,
     torch.Tensor.index_add: _index_add,
     torch.Tensor.index_add_: _in_place(_index_add),
@@ -84,6 +103,4 @@ _FOR_TORCHSCRIPT: dict[Any, Callable[..., torch.Tensor]] = {
 
 def respelled(function: Callable[..., Any], dynamo: bool) -> Callable[..., Any]:
     """What to trace in place of `function`, which is most often itself."""
-    if function is functional.cross_entropy:
-        return _cross_entropy
-    return function if dynamo else _FOR_TORCHSCRIPT.get(function, function)
+    return (_FOR_BOTH if dynamo else _FOR_TORCHSCRIPT).get(function, function)

@@ -162,6 +162,13 @@ def test_label_smoothing_and_probabilities_as_targets(dynamo: bool) -> None:
     check_gradients(Calls(function), torch.outer(X, X.cos()), dynamo)
 
 
+def test_relu6_passes_no_gradient_at_zero(dynamo: bool) -> None:
+    def function(weight: Any, x: Any) -> Any:
+        return (nn.functional.relu6(weight + x) + nn.ReLU6(inplace=True)(weight + x)).sum()
+
+    check_gradients(Calls(function), torch.tensor([-0.5, 2, 9]), dynamo)
+
+
 def test_values_at_a_repeated_index_are_all_added() -> None:
     def function(weight: Any, x: Any) -> Any:
         index, grid = torch.tensor([2, 0, 2]), torch.outer(weight, x)
