@@ -80,7 +80,9 @@ class GraphImporter:
         function = self._functions.get((domain, node.op_type, node.overload))
         op_type = node.op_type if function is None else _first_name(function)
         op = graph.add_op(op_type, inputs, node.output[:], domain, blob, node.name)
-        if not subgraphs and len(blob) < _LARGEST_VERIFIED_BYTES:
+        if subgraphs:
+            self._verifier.verify_attributes(op, plain)
+        elif len(blob) < _LARGEST_VERIFIED_BYTES:
             self._verifier.verify(op, blob)
         if annotations:
             op.annotations = attributes.serialise(annotations)

@@ -1,6 +1,6 @@
 """Holds ops to their schemas on import, since inference skips those of unknown input types."""
 
-from typing import Mapping, Set
+from typing import Iterable, Mapping, Set
 
 import onnx
 
@@ -13,6 +13,16 @@ class SchemaVerifier:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._opsets = opsets
         self._passed: Set[object] = set()
+
+    def verify_attributes(self, op: Op, given: Iterable[onnx.AttributeProto]) -> None:
+        """For an op that holds graphs, which ONNX's checker takes only whole."""
+        schema = attributes.find_schema(op.domain, op.op_type, self._opsets.get(op.domain, 1))
+        if schema is None:
+            return
+        for each in given:
+            known = schema.attributes.get(each.name)
+            if known is None or int(known.type) != each.type:
+                raise ModelError(f"{op} is invalid: it has no attribute '{each.name}' of that type")
 
     def verify(self, op: Op, blob: bytes) -> None:
         inputs, outputs = (

@@ -108,6 +108,15 @@ def test_every_opset(opset):
     assert result.ir_version == max(8, helper.find_min_ir_version_for(result.opset_import))
 
 
+@pytest.mark.parametrize("attribute", ["scan_input_direction = [1]", "scan_input_directions = 1"])
+def test_a_wrong_attribute_of_an_op_with_a_body_is_not_ignored(attribute):
+    model = parse(f"""g (float[3] x) => (float[3] y) {{
+        y = Scan<num_scan_inputs = 1, {attribute}, body = b (float a) => (float c) {{ c = Sin(a) }}>(x)
+    }}""")
+    with pytest.raises(pad.AutodiffError, match=r"Scan 'y'.*no attribute 'scan_input_direction"):
+        pad.vjp(model)
+
+
 FAULTS = {
     "has a cycle": lambda m: m.graph.node[0].input.__setitem__(0, "b"),
     "'a' is defined twice": lambda m: m.graph.node[1].output.__setitem__(0, "a"),
