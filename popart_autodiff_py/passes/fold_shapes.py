@@ -39,16 +39,30 @@ def _expand_to_nothing(op: OpView) -> Replacement:
     return ops.Expand(ops.Slice(op.x, nothing, nothing, axes), op.inputs[1]) if axes else None
 
 
-def _by_column(op: OpView) -> Replacement:
-    """ONNX Runtime's optimiser gives wrong numbers for a transposed matrix times a vector."""
-    if len(op.x.type.shape or ()) < 2:
-        return None
-    return ops.Squeeze(ops.MatMul(op.x, ops.Unsqueeze(op.inputs[1], [1])), [-1])
+def _may_be_fused_wrongly(product: Op) -> bool:
+    """ONNX Runtime folds a Transpose into a MatMul: wrongly if the second factor is a vector, and
+    in 1.19 into an op that it lacks in float64."""
+    factors = [Value(tensor) for tensor in product.inputs if tensor is not None]
+    if product.domain or len(factors) != 2:
+        return False
+    if factors[0].type.dtype == types.DOUBLE and any(_producer(x, "Transpose") for x in factors):
+        return True
+    return _is_by_vector(*factors)
 
 
-def _ends_in_a_vector(op: Op) -> bool:
-    last = op.inputs[-1] if op.inputs else None
-    return last is not None and len(Value(last).type.shape or ()) == 1
+def _is_by_vector(a: Value, b: Value) -> bool:
+    return len(b.type.shape or ()) == 1 and len(a.type.shape or ()) > 1
+
+
+def _safe_product(op: OpView) -> Replacement:
+    a, b = op.inputs
+    return ops.Squeeze(a @ ops.Unsqueeze(b, [1]), [-1]) if _is_by_vector(a, b) else a @ b
+
+
+def _transpose_of_nothing(op: OpView) -> Replacement:
+    """ONNX Runtime 1.19 folds it into a Gemm as if it did transpose."""
+    order = list(op.attrs.get("perm") or ())
+    return op.x if order and order == sorted(order) else None
 
 
 def _range_of_vectors(op: OpView) -> Replacement:
@@ -114,6 +128,7 @@ _FOLDS: Dict[str, Callable[[OpView], Replacement]] = {
     "Reshape": _flattened_softmax,
     "SequenceAt": _sequence_at,
     "SplitToSequence": _split_to_sequence,
+    "Transpose": _transpose_of_nothing,
 }
 
 
@@ -154,9 +169,8 @@ def fold_graph(graph: Graph, inference: Inference) -> None:
     for op in _core.ops_of_type(graph, {"Loop"}):
         if not op.domain:
             _carry_optionals(op, inference)
-    for op in filter(_ends_in_a_vector, _core.ops_of_type(graph, {"MatMul"})):
-        if not op.domain:
-            rewrite(op, inference, _by_column)
+    for op in filter(_may_be_fused_wrongly, _core.ops_of_type(graph, {"MatMul"})):
+        rewrite(op, inference, _safe_product)
     for op in _core.ops_of_type(graph, set(_FOLDS)):
         if not op.domain:
             rewrite(op, inference, _FOLDS[op.op_type])

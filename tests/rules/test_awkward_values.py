@@ -141,3 +141,11 @@ def test_a_transposed_matrix_times_a_vector_survives_the_runtimes_optimiser():
     a, v = f32([[1, 2], [3, 4], [5, 6]]), f32([1, -2, 0.5])
     found = run(pad.vjp(model), {"a": a, "v": v, "y_grad": f32([1, 1])})
     assert_close(found["v_grad"], a @ np.cos(a.T @ v))
+
+
+def test_a_transpose_that_moves_nothing_survives_the_runtimes_optimiser():
+    model = parse("""g (float[2, 2] a, float[2, 2] b) => (float[2, 2] y) {
+        t = Transpose<perm = [0, 1]>(a)  y = MatMul(t, b) }""")
+    a, b, g = map(f32, normal(0, a=(2, 2), b=(2, 2), g=(2, 2)).values())
+    found = run(pad.vjp(model), {"a": a, "b": b, "y_grad": g})
+    assert_close([found["a_grad"], found["b_grad"]], [g @ b.T, a.T @ g])
