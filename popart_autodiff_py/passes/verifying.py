@@ -21,7 +21,7 @@ class SchemaVerifier:
             return
         for each in given:
             known = schema.attributes.get(each.name)
-            if known is None or int(known.type) != each.type:
+            if known is None or int(known.type) != each.type:  # type: ignore[call-overload]
                 raise ModelError(f"{op} is invalid: it has no attribute '{each.name}' of that type")
 
     def verify(self, op: Op, blob: bytes) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Callable, List, Optional
 
 import numpy as np
 
+from ..errors import UnsupportedError
 from ..ir import arrays, types
 from ..ir.builder import Value, ops
 from ..ir.op_view import OpView, Replacement
@@ -12,6 +13,9 @@ from . import windows
 from .applying import Gradients
 from .registry import decomposition, rule
 from .views import scatter_to_positions
+
+#: Each channel of the window costs four ops.
+_WIDEST_LRN = 4096
 
 
 @decomposition("MaxPool", "AveragePool", "LpPool")
@@ -155,6 +159,8 @@ def global_lp_pool(op: OpView, g: Value) -> Gradients:
 def local_response_normalization(op: OpView, g: Value) -> Gradients:
     x, wide = arrays.widen(op.x), arrays.widen(g)
     size, alpha, beta, bias = (op.attrs[name] for name in ("size", "alpha", "beta", "bias"))
+    if size > _WIDEST_LRN:
+        raise UnsupportedError(f"its size is {size}, and at most {_WIDEST_LRN} is differentiated")
 
     def neighbourhood_sums(value: Value, before: int) -> Value:
         padded, channels = arrays.pad_axis(value, 1, before, size - 1 - before), x.dim(1)

@@ -117,6 +117,23 @@ def test_a_wrong_attribute_of_an_op_with_a_body_is_not_ignored(attribute):
         pad.vjp(model)
 
 
+@pytest.mark.parametrize(
+    "step, message",
+    [
+        ("Conv<strides = [0]>(x, x)", "strides must be positive"),
+        ("ConvTranspose(x, v)", "differ in rank"),
+        ("DeformConv(x, z, x)", "differ in rank"),
+        ('Einsum<equation = "&i->i">(s, v)', "must be letters"),
+        (f"DepthToSpace<blocksize = {2**40}>(z)", "out of range"),
+        (f"LRN<size = {2**31 - 1}>(z)", "at most 4096"),
+    ],
+)
+def test_an_op_that_would_crash_an_old_onnx_or_never_end_is_refused(step, message):
+    inputs = "float s, float[2] v, float[1, 2, 3] x, float[1, 4, 2, 2] z"
+    with pytest.raises(pad.AutodiffError, match=message):
+        pad.vjp(parse(f"g ({inputs}) => (float y) {{ y = {step} }}", 19))
+
+
 FAULTS = {
     "has a cycle": lambda m: m.graph.node[0].input.__setitem__(0, "b"),
     "'a' is defined twice": lambda m: m.graph.node[1].output.__setitem__(0, "a"),

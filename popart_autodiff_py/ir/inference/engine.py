@@ -13,6 +13,7 @@ from ...errors import ModelError
 from .. import attributes, dims, types
 from ..dims import Symbol
 from ..types import UNKNOWN, TensorType
+from .hazards import hazard_in
 from .signature import CONTENT_FUNCTIONS, SHAPE_FUNCTIONS, Signature, UnknownError
 
 Inputs = Tuple[Optional[TensorType], ...]
@@ -60,12 +61,15 @@ class Inference:
 
     def _infer(self, domain: str, op_type: str, blob: bytes, inputs: Inputs, count: int) -> Outputs:
         schema = self.schema(domain, op_type)
-        outputs = [UNKNOWN] * count
+        outputs, attrs = [UNKNOWN] * count, attributes.decode(schema, blob)
         if schema and op_type not in _CONTROL_FLOW:
             if any(type is not None and not type.dtype for type in inputs):
                 return _fixed_dtypes(schema, count)
+            hazard = hazard_in(op_type, attrs, inputs)
+            if hazard:
+                raise _invalid(schema, inputs, hazard)
             outputs = self._ask_onnx(schema, blob, inputs, count)
-        signature = Signature(op_type, attributes.decode(schema, blob), inputs, tuple(outputs))
+        signature = Signature(op_type, attrs, inputs, tuple(outputs))
 
         if (domain, op_type) in SHAPE_FUNCTIONS:
             with contextlib.suppress(*_NO_ANSWER):
@@ -114,13 +118,16 @@ class Inference:
         except Exception as error:  # ONNX's C++ raises many unrelated types.
             if schema.deprecated:
                 return [UNKNOWN] * count
-            given = ", ".join("none" if type is None else str(type) for type in inputs)
-            reason = str(error).strip().splitlines()[0]
-            raise ModelError(f"{schema.name} of ({given}) is invalid: {reason}") from None
+            raise _invalid(schema, inputs, str(error).strip().splitlines()[0]) from None
         return [
             types.from_proto(found[name], symbols.get) if name in found else fixed
             for name, fixed in zip(node.output, _fixed_dtypes(schema, count))
         ]
+
+
+def _invalid(schema: OpSchema, inputs: Inputs, reason: str) -> ModelError:
+    given = ", ".join("none" if type is None else str(type) for type in inputs)
+    return ModelError(f"{schema.name} of ({given}) is invalid: {reason}")
 
 
 def _infer_as_model(
