@@ -112,7 +112,7 @@ def gradient_errors(workers: dict[str, Worker], reference: str, cache: Path) -> 
 
     def gradients_of(tool: str) -> dict[str, np.ndarray]:
         workers[tool].ask("gradients", str(path))
-        found = {name: array.squeeze() for name, array in np.load(path).items()}
+        found = {name: array.ravel() for name, array in np.load(path).items()}
         path.unlink()
         return found
 
