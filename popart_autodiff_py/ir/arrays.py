@@ -65,6 +65,13 @@ def zeros_like(x: Value) -> Value:
     return full_like(x, 0)
 
 
+def optional_like(element: Value, like: Value) -> Value:
+    """ONNX Runtime 1.19 fails on an Optional of a constant, so this one depends on `like`."""
+    if not element.type.containers:
+        element = ops.Where(ops.OptionalHasElement(like), element, element).assume(element.type)
+    return ops.Optional(element)
+
+
 def _map_container(function: Any, *values: Value) -> Value:
     """Applies `function` to what alike sequences or optionals hold."""
     first = values[0]
@@ -74,7 +81,7 @@ def _map_container(function: Any, *values: Value) -> Value:
         raise UnsupportedError(f"{first} cannot have a gradient")
     return control_flow.cond(
         ops.OptionalHasElement(first),
-        lambda: [ops.Optional(function(*map(ops.OptionalGetElement, values)))],
+        lambda: [optional_like(function(*map(ops.OptionalGetElement, values)), first)],
         lambda: [first],
     )[0]
 

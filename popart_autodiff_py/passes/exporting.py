@@ -112,6 +112,9 @@ class _Exporter:
         ]
 
     def _nodes(self, graph: Graph, names: Dict[Tensor, str], top: Graph, field: int) -> bytes:
+        # ONNX Runtime 1.19 names a fusion after one of these, and then refuses a repeated name.
+        for op in _core.ops_of_type(graph, {"Gather", "Slice"}):
+            op.name = op.label
         calls = {op: self._spell_call(op, names, top) for op in _core.calling_ops(graph)}
         return _core.write_nodes(graph, field, names, calls)
 
