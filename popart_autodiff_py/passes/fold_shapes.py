@@ -42,10 +42,14 @@ def _expand_to_nothing(op: OpView) -> Replacement:
 def _may_be_fused_wrongly(product: Op) -> bool:
     """ONNX Runtime folds a Transpose into a MatMul: wrongly if the second factor is a vector, and
     in 1.19 into an op that it lacks in float64."""
-    factors = [Value(tensor) for tensor in product.inputs if tensor is not None]
+    inputs = product.inputs
+    last = (inputs[-1] and inputs[-1].type) if len(inputs) == 2 else None
+    if last is None or (last.dtype != types.DOUBLE and len(last.shape or ()) != 1):
+        return False
+    factors = [Value(tensor) for tensor in inputs if tensor is not None]
     if product.domain or len(factors) != 2:
         return False
-    if factors[0].type.dtype == types.DOUBLE and any(_producer(x, "Transpose") for x in factors):
+    if last.dtype == types.DOUBLE and any(_producer(x, "Transpose") for x in factors):
         return True
     return _is_by_vector(*factors)
 
