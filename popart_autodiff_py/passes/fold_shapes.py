@@ -43,7 +43,7 @@ def _may_be_fused_wrongly(product: Op) -> bool:
     """ONNX Runtime folds a Transpose into a MatMul: wrongly if the second factor is a vector, and
     in 1.19 into an op that it lacks in float64."""
     inputs = product.inputs
-    last = (inputs[-1] and inputs[-1].type) if len(inputs) == 2 else None
+    last = inputs[1].type if len(inputs) == 2 and inputs[1] else None
     if last is None or (last.dtype != types.DOUBLE and len(last.shape or ()) != 1):
         return False
     factors = [Value(tensor) for tensor in inputs if tensor is not None]
