@@ -3,6 +3,7 @@
 Each gradient takes the form that becomes the best-shaped matrix product in a runtime.
 """
 
+import math
 from typing import Any, List, Sequence
 
 from ..ir import arrays
@@ -93,14 +94,22 @@ def _by_kernel(image: Value, g: Value, window: Window) -> Value:
     return arrays.swap_axes(found, 0, 1)
 
 
-def _as_one_product(image: Value, filters: Value, window: Window, pads: Sequence[Size]) -> Value:
-    """With the channels as one more spatial axis, there is no narrow product for each of them.
+def _prefers_channels_last(image: Value, filters: Value, window: Window) -> bool:
+    """A runtime copies runs along the result's last axis, and the channels make long ones.
 
-    A runtime copies runs along the result's last axis, so the longer of two goes there.
+    But each filter's result must then be transposed, which does not pay on small images.
     """
-    count, channels, width = len(window.kernel), image.shape[1], window.kernel[-1]
-    is_narrow = isinstance(channels, int) and isinstance(width, int) and channels <= width
-    axis = 0 if is_narrow else count
+    sizes: List[Any] = [image.shape[1], window.kernel[-1], filters.shape[0], *filters.shape[2:]]
+    if not all(isinstance(size, int) for size in sizes):
+        return True
+    channels, width, outputs, *counts = sizes
+    return bool(channels > width and math.prod(counts) >= outputs)
+
+
+def _as_one_product(image: Value, filters: Value, window: Window, pads: Sequence[Size]) -> Value:
+    """With the channels as one more spatial axis, there is no narrow product for each one."""
+    count = len(window.kernel)
+    axis = count if _prefers_channels_last(image, filters, window) else 0
 
     def deeper(items: Sequence[Any], neutral: int) -> List[Any]:
         return [*items[:axis], neutral, *items[axis:]]

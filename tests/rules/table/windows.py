@@ -122,7 +122,7 @@ CASES = [
     conv(x(2, 5, 2, 3), fixed(4, 5, 1, 1), strides=[2, 2]),
     conv(x(2, 3, 2, 2), fixed(2, 3, 1, 1), pads=[1, 0, 0, 1]),
     conv(x(2, 3, 4, 3), fixed(2, 3, 3, 2), strides=[2, 1], pads=[1, 0, 0, 1]),  # Channels go last.
-    conv(x(2, 6, 5), fixed(4, 3, 2), group=2, dilations=[2]),
+    conv(x(2, 6, 6), fixed(4, 3, 2), group=2, dilations=[2]),
     conv(x(2, 4, 2, 2, 3), fixed(2, 2, 1, 2, 2), group=2),
     conv(x(1, 1, 3, 3, 3), fixed(2, 1, 2, 2, 2)),
     conv(x(1, 1, 3), fixed(1, 1, 2), pads=[3, 3], strides=[2]),
