@@ -10,11 +10,11 @@ import onnx
 from google.protobuf.message import Message
 
 from .errors import ModelError
-from .storage import reading
+from .storage import PathLike, reading
 from .storage.atomic import atomic_write
 from .storage.weights import Weight, weight_of
 
-ModelSource = Union[str, "os.PathLike[str]", bytes, onnx.ModelProto, "Model"]
+ModelSource = Union[PathLike, bytes, onnx.ModelProto, "Model"]
 
 #: Metadata: a JSON list of the initializers that the model's author trains.
 TRAINABLE_KEY = "popart_autodiff.trainable"
@@ -123,7 +123,7 @@ class Model:
             weight.copy_to(proto.graph.initializer.add(), name)
         return proto
 
-    def save(self, path: Union[str, "os.PathLike[str]"]) -> None:
+    def save(self, path: PathLike) -> None:
         """Writes a model that stands alone: one file or, over 1 GiB, that and `<file>.data`."""
         target = Path(path)
         if target.is_dir():

@@ -43,15 +43,14 @@ def _may_be_fused_wrongly(product: Op) -> bool:
     """ONNX Runtime folds a Transpose into a MatMul: wrongly if the second factor is a vector, and
     in 1.19 into an op that it lacks in float64."""
     inputs = product.inputs
-    last = inputs[1].type if len(inputs) == 2 and inputs[1] else None
-    if last is None or (last.dtype != types.DOUBLE and len(last.shape or ()) != 1):
+    a, b = inputs if len(inputs) == 2 else (None, None)
+    if a is None or b is None:
         return False
-    factors = [Value(tensor) for tensor in inputs if tensor is not None]
-    if product.domain or len(factors) != 2:
-        return False
-    if last.dtype == types.DOUBLE and any(_producer(x, "Transpose") for x in factors):
-        return True
-    return _is_by_vector(*factors)
+    left, right = Value(a), Value(b)
+    is_lacking = right.type.dtype == types.DOUBLE and any(
+        _producer(factor, "Transpose") for factor in (left, right)
+    )
+    return (is_lacking or _is_by_vector(left, right)) and not product.domain
 
 
 def _is_by_vector(a: Value, b: Value) -> bool:

@@ -66,8 +66,7 @@ class Growth:
 
     def _warn_of_export(self) -> None:
         weights = self.program.weights
-        is_pytorchs = self.program.model._proto.producer_name == "pytorch"
-        if is_pytorchs and any(tensor.name in weights for tensor in self.wrt):
+        if any(tensor.name in weights for tensor in self.wrt):
             described = {name: (weight.dtype, weight.shape) for name, weight in weights.items()}
             for message in export_warnings(self.program.model._proto, described):
                 warnings.warn(message, AutodiffWarning, stacklevel=2)

@@ -1,12 +1,12 @@
 """Named passes with stated contracts, run in an order that users can change."""
 
 import dataclasses
-import os
 import time
 from pathlib import Path
-from typing import Callable, Collection, Dict, Iterable, List, Tuple, Union
+from typing import Callable, Collection, Dict, Iterable, List, Optional, Tuple
 
 from ..errors import AutodiffError, PassError, did_you_mean
+from ..storage import PathLike
 from ..storage.reading import blaming_bad_text
 from .printing import as_text
 from .program import Program
@@ -39,7 +39,7 @@ class PassManager:
         passes: Iterable[Pass],
         *,
         dump_after: Collection[str] = (),
-        dump_dir: Union[str, "os.PathLike[str]", None] = None,
+        dump_dir: Optional[PathLike] = None,
     ) -> None:
         self.passes: List[Pass] = list(passes)
         self.dump_after = dump_after

@@ -39,9 +39,11 @@ def write_stops(program: Program, stopped: Sequence[Tensor]) -> None:
 
 def refuse_recomputed(program: Program, named: Sequence[Tensor], of: Sequence[Tensor]) -> None:
     """A name does not reach the copies that an earlier transform made of its tensor."""
+    if DERIVATIVES_KEY not in program.model.metadata:
+        return
     graph = program.graph
     inner = [tensor for tensor in named if tensor.graph is graph and not tensor.is_graph_input]
-    if not inner or DERIVATIVES_KEY not in program.model.metadata:
+    if not inner:
         return
     nodes = (node for node in program.model._proto.graph.node if node.doc_string == "recomputed")
     copies = [copy for node in nodes for copy in map(graph.find, node.output) if copy is not None]

@@ -154,10 +154,9 @@ def _why_not_trainable(
 ) -> Optional[str]:
     """ONNX does not mark weights, so this is a guess."""
     weight, leaf = program.weights[name], name.lower().replace("/", ".").rpartition(".")[2]
-    is_plain = not is_suspect and weight.size != 1 and "running_" not in leaf and "mask" not in leaf
-    if is_plain or leaf in ("weight", "bias"):
+    if leaf in ("weight", "bias"):
         return None
-    readers = tensor.consumers
+    readers = tensor.consumers if is_suspect or weight.size == 1 else []
     if "running_" in leaf or any(_reads_statistic(op, tensor) for op in readers):
         return "a running statistic"
     if any(op.op_type in _QUANTISING_OPS and op.inputs[0] is not tensor for op in readers):
