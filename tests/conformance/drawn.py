@@ -9,6 +9,7 @@ from onnx import helper
 
 from tests.conformance.cases import NodeCase, on_runtime
 from tests.rules.table import NEWEST_OPSET
+from tests.rules.table.windows import IS_OLD_RUNTIME
 
 END = 2**63 - 1
 
@@ -419,7 +420,7 @@ def drawn_case(op_type, seed):
         imports = [helper.make_opsetid("", opset)]
         version = helper.find_min_ir_version_for(imports)
         model = helper.make_model(graph, opset_imports=imports, ir_version=version)
-        twin = _without_noop(model, attrs, feeds)
+        twin = _without_noop(model, attrs, feeds) or _without_complex_signal(model, feeds)
         try:
             outputs = on_runtime(twin or model)(feeds)
         except Exception:  # Its errors share no base class.
@@ -436,6 +437,26 @@ def drawn_case(op_type, seed):
         ]
         return NodeCase(f"{op_type}-{seed} v{opset} {shown} {attrs}", model, feeds, outputs, twin)
     return None
+
+
+def _without_complex_signal(model, feeds):
+    """An STFT of each part. On a complex signal, ONNX Runtime 1.19 reads past the end."""
+    if not IS_OLD_RUNTIME or model.graph.node[0].op_type != "STFT" or feeds["x0"].shape[-1] != 2:
+        return None
+    twin = onnx.ModelProto.FromString(model.SerializeToString())
+    settings = twin.graph.node.pop().input[1:]
+    twin.graph.node.extend(
+        [
+            helper.make_node("Split", ["x0"], ["real", "imaginary"], axis=2, num_outputs=2),
+            helper.make_node("STFT", ["real", *settings], ["first"], onesided=0),
+            helper.make_node("STFT", ["imaginary", *settings], ["second"], onesided=0),
+            helper.make_node("Split", ["second"], ["a", "b"], axis=3, num_outputs=2),
+            helper.make_node("Neg", ["b"], ["minus_b"]),
+            helper.make_node("Concat", ["minus_b", "a"], ["times_i"], axis=3),
+            helper.make_node("Add", ["first", "times_i"], ["y0"]),
+        ]
+    )
+    return twin
 
 
 def _without_noop(model, attrs, feeds):
