@@ -13,6 +13,7 @@ from ...model import Model
 from ...onnx_io.loading import Shapes
 from ..protocol import Arrays, Options
 from . import bfloat16, runtime
+from .dropped_transposes import compile_safely
 from .preparing import OTHER_RUNTIME, prepared
 
 _INT32 = np.iinfo(np.int32)
@@ -38,7 +39,7 @@ class Compiled:
                 _make_constant(graph, self._tensors)
             if options.precision == "bfloat16":
                 bfloat16.autocast(graph)
-            self.model = runtime.compiled(graph, options.threads)
+            self.model = compile_safely(graph, lambda x: runtime.compiled(x, options.threads))
             self._request = self.model.create_infer_request()
         # OpenVINO drops an input that is not read, and gives the rest further names.
         names = {each.name for each in ready.proto.graph.input}

@@ -3,7 +3,7 @@
 An op that still matches its row once the rewrites have run is refused.
 """
 
-from typing import Callable, List, NamedTuple, Optional
+from typing import Any, Callable, List, NamedTuple, Optional
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ...opdefs.reductions import REDUCTIONS
 from ..onnxruntime.providers import pooling
 from ..popart.lowering.constants import Constants
 from . import rewrites
+from .convolutions import have_fixed_sizes
 from .rewrites import Rewrite, lowered
 from .spellings import SPELLINGS
 
@@ -75,6 +76,20 @@ def _is_unusual_resize(op: OpView) -> bool:
     return is_unusual or not is_plain or attrs["keep_aspect_ratio_policy"] != "stretch"
 
 
+def _has_odd_windows(op: OpView) -> bool:
+    """Whether a lone window has a stride, or a padded one is dilated, too wide or may be empty."""
+    if not have_fixed_sizes(*op.inputs[:2], op.y):
+        return False
+    window, after = rewrites.padding_of(op)
+    if op.y.shape[-1] == 1 and window.strides[-1] > 1:
+        return True
+    axes: Any = zip(window.before, after, window.kernel, window.dilations, op.x.shape[2:])
+    return any(
+        max(start, end) > 0 and (max(start, end) >= width or width > size or dilation > 1)
+        for start, end, width, dilation, size in axes
+    )
+
+
 def _differ_off_axis(op: OpView) -> bool:
     x, indices = op.inputs
     if not (x.type.is_static and indices.type.is_static):
@@ -95,6 +110,12 @@ FAULTS = (
         "OpenVINO finds its indices slowly",
         pooling.without_indices,
         lambda op: op.num_outputs > 1,
+    ),
+    Fault(
+        "Conv",
+        "OpenVINO gives wrong values for such windows, or crashes",
+        rewrites.conv_of_fitted_image,
+        _has_odd_windows,
     ),
     Fault("STFT", "OpenVINO gives it a wrong shape", decomposed),
     Fault("DFT", "OpenVINO gives it a wrong shape", lowered),

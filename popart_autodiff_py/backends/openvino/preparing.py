@@ -22,6 +22,8 @@ from ...passes.pipeline import FOLD_SHAPES, INFER_SHAPES, NORMALISING
 from ...passes.spelling import SPELL
 from ...storage.walking import all_nodes
 from ..popart.lowering.pipeline import reopen
+from .channels_last import keep_channels_last
+from .dropped_transposes import copy_transposed_images
 from .faults import avoid_faults, fused_wrongly, refusals
 from .shared_weights import feed_shared_weights
 
@@ -55,6 +57,8 @@ def prepared(model: Model, shapes: Shapes) -> Prepared:
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems[:_MOST_LISTED])
         raise SessionError(f"OpenVINO cannot run this model; {OTHER_RUNTIME}:{listed}")
+    keep_channels_last(program.graph, program.inference)
+    copy_transposed_images(program)
     feed_shared_weights(program)
     program.graph.outputs += fused_wrongly(program, program.graph)
     checks = _check_indices(program)

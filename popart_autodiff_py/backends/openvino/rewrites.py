@@ -1,14 +1,17 @@
 """The same values from ops that OpenVINO gets right. Each gives None where it cannot."""
 
-from typing import Callable
+from typing import Callable, List, Tuple
 
 import numpy as np
 
 from ...errors import UnsupportedError
 from ...ir import arrays, types
-from ...ir.builder import Value, constant, current, emit, ops
+from ...ir.builder import Size, Value, constant, current, emit, ops
 from ...ir.op_view import OpView, Replacement
+from ...opdefs import windows
+from ...opdefs.convolution import conv_window
 from ...opdefs.pooling import neighbourhood_sums
+from ...opdefs.windows import Window
 from ..popart.lowering.constants import Constants, using_constants
 from ..popart.lowering.table import ADJUSTMENTS, LOWERINGS
 
@@ -25,6 +28,26 @@ def lowered(op: OpView) -> Replacement:
             return (LOWERINGS.get(key) or ADJUSTMENTS[key])(op)
         except UnsupportedError:
             return None
+
+
+def copy(x: Value) -> Value:
+    """OpenVINO would remove an Identity. It fuses this with any arithmetic beside it."""
+    return ops.Max(x, x)
+
+
+def padding_of(conv: OpView) -> Tuple[Window, List[Size]]:
+    """Gives the window, and how far the last one ends past the image."""
+    window = conv_window(conv, conv.inputs[1], conv.x, conv.y)
+    return window, window.after(conv.x.shape[2:], conv.y.shape[2:])
+
+
+def conv_of_fitted_image(op: OpView) -> Replacement:
+    """Pads the image first, and takes no stride on an axis with one window."""
+    window, after = padding_of(op)
+    image = copy(windows.fit(op.x, window.before, after))  # Or OpenVINO folds the Pad back in.
+    strides = [1 if count == 1 else step for count, step in zip(op.y.shape[2:], window.strides)]
+    window = window._replace(strides=strides)
+    return ops.Conv(image, *op.inputs[1:], **windows.conv_attrs(window, [0] * 2 * len(after)))
 
 
 def compress_by_gather(op: OpView) -> Replacement:

@@ -13,10 +13,10 @@ _UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitCast BitwiseNot Cast Ceil Ce
     ThresholdedRelu"""
 _BROADCASTING = """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual
     Less LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Where Xor"""
-BROADCASTING = frozenset(_BROADCASTING.split())
+UNARY, BROADCASTING = frozenset(_UNARY.split()), frozenset(_BROADCASTING.split())
 
 
-@batches(*_UNARY.split())
+@batches(*UNARY)
 @batches("Gelu", "Logistic", "Silu", domain=DOMAIN)
 @batches("Det", "Trilu")  # They take any number of leading axes.
 def unary(op: BatchedOp) -> Result:

@@ -116,3 +116,16 @@ def test_what_it_cannot_do_is_said(text, feeds, message):
     model.opset_import.add(domain="com.microsoft", version=1)
     with pytest.raises(SessionError, match=message):
         session(model).run(feeds)
+
+
+@pytest.mark.parametrize(
+    "image, kernel, attrs",
+    [
+        ([2, 1, 9, 3], [4, 1, 3, 3], "strides = [1, 2]"),
+        ([3, 4, 1, 1], [4, 4, 3, 1], "pads = [1, 1, 1, 1], strides = [2, 2], dilations = [1, 2]"),
+    ],
+)
+def test_a_convolution_with_a_lone_or_an_empty_window(image, kernel, attrs):
+    text = f"g (float{image} x) => (float[n, c, h, w] y) {{ y = Conv <{attrs}> (x, k, bias) }}"
+    model, feeds = parse(text, k=wave(*kernel), bias=wave(4, phase=1)), {"x": wave(*image, phase=2)}
+    np.testing.assert_allclose(session(model).run(feeds)["y"], run(model, feeds)["y"], atol=1e-5)
