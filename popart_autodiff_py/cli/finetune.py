@@ -10,6 +10,7 @@ from typing import Any, Callable, Dict, List, Optional
 
 import click
 
+from ..backends.openvino.executable import MOST_COMPILED
 from ..backends.ranks import find_ranks
 from ..errors import AutodiffWarning
 from ..explaining.text import printable
@@ -37,8 +38,8 @@ _INTERRUPTED, _STEPS_IN_A_LINE, _MOST_EPOCH_LINES = 130, 50, 10
 #: The flags that are `train`'s own.
 _SHARED = """validation classes delimiter skip_rows skip_bad freeze groups lora_alpha lora_target
     steps accumulate schedule_steps monitor patience keep_best seed plot device replicas ipus
-    ipu_options cache threads runtime precision shapes memory_budget straight_through
-    as_json""".split()
+    ipu_options cache threads runtime precision providers shapes memory_budget
+    straight_through as_json""".split()
 #: What a resumed run must repeat.
 _DECIDING = "lora wrt freeze groups lr weight_decay batch_size accumulate seed".split()
 _EXAMPLE = """\b
@@ -130,8 +131,12 @@ def finetune(
     fitting = {k: flags.pop(k) for k in inspect.signature(Trainer.fit).parameters if k in flags}
     optimizer = AdamW(flags.pop("lr"), weight_decay=flags.pop("weight_decay"))
     trainer = Trainer(made.model, made.loss, optimizer, classes=made.classes, **flags)
-    if made.tokens and trainer.device != "cpu":
+    if made.tokens and trainer.runtime is None:
         data = padded(data, made.tokens)
+    elif made.tokens and trainer.runtime == "openvino":
+        rows_at_once = math.ceil(fitting["batch_size"] / ranks.size)
+        # An epoch's last batch is shorter, and doubles the shapes.
+        data = padded(data, made.tokens, MOST_COMPILED // 2, rows_at_once)
     for line in _plan(made, trainer, data, total, flags["lora"], optimizer):
         say(line)
     where = f"{len(data[-1]):,} {'held-out' if data[1:] else 'training'} rows"

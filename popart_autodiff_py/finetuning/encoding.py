@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import marshal
+import math
 import warnings
 import zlib
 from typing import Any, Callable, Dict, List, Optional, Sequence
@@ -51,27 +52,27 @@ class Encoder:
                 "repository that has the model's with --tokenizer"
             )
         self._tokenizer = Tokenizer(path)
-        self._pretrained, self._limit = pretrained, limit
+        self._pretrained, self.limit = pretrained, limit
         settings = pretrained.settings("special_tokens_map.json")
         settings.update(pretrained.settings("tokenizer_config.json"))
         named = {k: x.get("content") if isinstance(x, dict) else x for k, x in settings.items()}
         self._special = {k: x for k, x in named.items() if k.endswith("_token") and type(x) is str}
 
     def _cut_note(self, length: int) -> Row:
-        note = f"its {length:,} tokens were cut to the first {self._limit:,} (--max-length)"
-        return {"note": note} if length > self._limit else {}
+        note = f"its {length:,} tokens were cut to the first {self.limit:,} (--max-length)"
+        return {"note": note} if length > self.limit else {}
 
     def for_classifying(self, texts: Sequence[Any]) -> Row:
         """Encodes a text or a pair. One that is cut keeps the special tokens at its end."""
         encode = self._tokenizer.encode
         texts = [each.strip() if isinstance(each, str) else each for each in texts]
         kept = whole = encode(*texts)
-        if len(whole) > self._limit:
-            if len(encode(*[""] * len(texts))) + len(texts) > self._limit:
-                raise ModelError(f"a length of {self._limit} leaves no room beside special tokens")
+        if len(whole) > self.limit:
+            if len(encode(*[""] * len(texts))) + len(texts) > self.limit:
+                raise ModelError(f"a length of {self.limit} leaves no room beside special tokens")
             if texts[1:]:  # Before 1.0, `tokenizers` pairs each piece that it cuts off with each.
-                texts = [each[: self._limit * _TOKEN_CHARACTERS] for each in texts]
-            kept = encode(*texts, limit=self._limit)
+                texts = [each[: self.limit * _TOKEN_CHARACTERS] for each in texts]
+            kept = encode(*texts, limit=self.limit)
         if not len(kept):
             raise DataError("the text has no tokens")
         return {
@@ -120,7 +121,7 @@ class Encoder:
                 shared_length(ids, self._tokenizer.encode(text[:place], special=False).ids)
                 for place in (start, end)
             )
-            if first >= self._limit:
+            if first >= self.limit:
                 break
             counts[first:last] = True
             if content.strip() not in text[start:end]:
@@ -128,9 +129,9 @@ class Encoder:
         return {**note, **self._labelled(ids, counts.tolist())}
 
     def _labelled(self, ids: List[int], counts: List[bool]) -> Row:
-        kept = ids[: self._limit]
-        if not any(counts[1 : self._limit]):
-            where = f" in its first {self._limit:,} tokens (--max-length)" * (kept != ids)
+        kept = ids[: self.limit]
+        if not any(counts[1 : self.limit]):
+            where = f" in its first {self.limit:,} tokens (--max-length)" * (kept != ids)
             raise DataError(f"it has nothing to learn{where}")
         labels = [token if is_counted else IGNORED for token, is_counted in zip(kept, counts)]
         return {"input_ids": kept, "labels": labels, **self._cut_note(len(ids))}
@@ -184,11 +185,19 @@ def encoded(data: Dataset, encode: Callable[[Row], Row], skip_bad: bool) -> Data
     )
 
 
-def padded(datasets: Sequence[Dataset], tokens: str) -> List[Dataset]:
-    """Pads every row to the longest of all, for a device that compiles for one shape."""
-    length = max(len(data[k][tokens]) for data in datasets for k in range(len(data)))
+def padded(
+    datasets: Sequence[Dataset], tokens: str, count: int = 1, batch_size: int = 1
+) -> List[Dataset]:
+    """Pads each row to the next of so many lengths, for a runtime that compiles for each shape.
+
+    A batch takes the length of its longest row, and the lengths are about equally likely for that.
+    """
+    found = sorted(len(data[k][tokens]) for data in datasets for k in range(len(data)))
+    shares = (((k + 1) / count) ** (1 / batch_size) for k in range(count))
+    lengths = [found[math.ceil(share * len(found)) - 1] for share in shares]
 
     def pad(row: Row) -> Row:
+        length = next(each for each in lengths if each >= len(row[tokens]))
         lists: Dict[str, List[int]] = {k: x for k, x in row.items() if isinstance(x, list)}
         lists["attention_mask"] = [1] * len(row[tokens])
         return {k: x + [IGNORED * (k == "labels")] * (length - len(x)) for k, x in lists.items()}

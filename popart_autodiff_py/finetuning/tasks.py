@@ -95,7 +95,7 @@ def text_classification(pretrained: Pretrained, survey: Survey, config: TaskConf
     tables = [config.table(paths, columns, config.label or "label") for paths in config.parts]
     _warn_of_lone_labels(tables[0])
     data = [encoded(table, encode, config.skip_bad) for table in tables]
-    task = _classifier(pretrained, survey, config, data, _copies(pretrained, names.TOKENIZER_FILES))
+    task = _classifier(pretrained, survey, config, data, _tokenizer_files(pretrained, encoder))
     return dataclasses.replace(task, tokens=tokens)
 
 
@@ -173,6 +173,20 @@ def as_json(settings: Any) -> bytes:
 def _copies(pretrained: Pretrained, wanted: Sequence[str]) -> Dict[str, bytes]:
     found = {name: pretrained.read(name) for name in wanted}
     return {name: content for name, content in found.items() if content is not None}
+
+
+def _tokenizer_files(pretrained: Pretrained, encoder: Encoder) -> Dict[str, bytes]:
+    """Copies them. A tokenizer that cuts texts is made to cut them where training did."""
+    files, settings = (
+        _copies(pretrained, names.TOKENIZER_FILES),
+        pretrained.settings(names.TOKENIZER),
+    )
+    if settings.get("truncation") and settings["truncation"]["max_length"] != encoder.limit:
+        settings["truncation"]["max_length"] = encoder.limit
+        if settings.get("padding"):  # A fixed length may no longer be the longest.
+            settings["padding"]["strategy"] = "BatchLongest"
+        files[names.TOKENIZER] = as_json(settings)
+    return files
 
 
 def _encoder(pretrained: Pretrained, survey: Survey, config: TaskConfig, usual: int) -> Encoder:

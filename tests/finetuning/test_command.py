@@ -1,6 +1,7 @@
 """`finetune` from end to end. Its results are run on ONNX Runtime alone."""
 
 import fnmatch
+import importlib.util
 import json
 import os
 import re
@@ -12,6 +13,7 @@ import numpy as np
 import onnx
 import pytest
 
+from popart_autodiff_py.backends.openvino import executable
 from popart_autodiff_py.training.reporting import Reporter
 from tests.backends import popart_double
 from tests.finetuning import samples
@@ -51,7 +53,9 @@ def test_a_classifier_of_text_learns_by_default_and_can_be_tuned_again(reviews):
     assert "Before, on 4 held-out rows" in report["said"] and "step 50 of 200" in report["said"]
     assert [stars_of(text) for text, _ in REVIEWS] == [stars for _, stars in REVIEWS]
     assert config()["model_type"] == "bert" and config()["label2id"] == {"1": 0, "5": 1}
-    assert contents("tuned")["tokenizer.json"] == Path("encoder/tokenizer.json").read_bytes()
+    expected = json.loads(Path("encoder/tokenizer.json").read_bytes())
+    expected["truncation"]["max_length"], expected["padding"]["strategy"] = 16, "BatchLongest"
+    assert json.loads(contents("tuned")["tokenizer.json"]) == expected
 
     again = finetune(f"{CLASSIFY.replace('encoder', 'tuned')} -o again --steps 1 --lora 2")
     assert again["before"] == pytest.approx(report["after"], rel=1e-4)  # The head was kept.
@@ -195,6 +199,37 @@ def test_only_the_chosen_files_of_a_repository_are_downloaded(reviews, monkeypat
     assert "no file or folder 'encoder/onx'" in refusal(
         BRIEF.replace("encoder", "encoder/onx -o o")
     )
+
+
+def test_a_tokenizer_that_cuts_where_training_does_is_copied(reviews):
+    finetune(f"{CLASSIFY} --steps 1 --max-length 3")
+    assert contents("tuned")["tokenizer.json"] == Path("encoder/tokenizer.json").read_bytes()
+
+
+def test_a_provider_can_be_named(reviews):
+    assert finetune(f"{CLASSIFY} --steps 1 --provider cpu")["device"] == "cpu"
+    assert "Nowhere" in refusal(f"{CLASSIFY} -o other --provider NowhereExecutionProvider")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="needs OpenVINO")
+def test_openvino_compiles_for_few_lengths_and_learns_the_same(reviews, monkeypatch):
+    samples.write_reviews(
+        rows=[
+            (" ".join([text] * (1 + k % 7)) + " book" * (k % 2), stars)
+            for k, (text, stars) in enumerate(REVIEWS)
+        ]
+    )
+    lengths, compiled = [], executable.Compiled
+
+    def counted(model, shapes, options):
+        lengths.append(shapes["input_ids"][1])
+        return compiled(model, shapes, options)
+
+    monkeypatch.setattr(executable, "Compiled", counted)
+    finetune(f"{BRIEF} --batch-size 2 --runtime openvino")
+    finetune(f"{BRIEF} --batch-size 2 -o usual")
+    assert 1 < len(lengths) == len(set(lengths)) <= 4
+    assert_same_weights("tuned/model.onnx", "usual/model.onnx", 1e-4)
 
 
 def test_the_double_of_popart_compiles_once_and_learns_the_same(reviews, monkeypatch):
