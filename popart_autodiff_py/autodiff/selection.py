@@ -59,6 +59,9 @@ def matching(
         if not matches:
             hint = did_you_mean(name, [tensor.name for tensor in preferred])
             hint = hint or did_you_mean(name, [t.name for t in graph.tensors()[:20_000]])
+            if not hint and preferred == graph.outputs:
+                hint = f" The outputs are {', '.join(repr(t.name) for t in preferred[:5])}"
+                hint += ", ..." if preferred[5:] else "."
             raise SelectionError(f"{argument} names '{name}', which matches no float tensor.{hint}")
         found.update(dict.fromkeys(matches))
     return list(found)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Optional, Sequence, Union
 
 from ..autodiff import selection
 from ..core import Graph
-from ..errors import AutodiffWarning, SelectionError
+from ..errors import AutodiffWarning, SelectionError, warn_caller
 from ..ir import arrays, types
 from ..ir.builder import Value
 from ..ir.program import Program
@@ -119,7 +119,7 @@ def attach_objective(program: Program, of: Sequence[Any], named: Sequence[str]) 
     name = graph.unique_name(OUTPUT)
     if name != OUTPUT and losses:
         message = f"the model has a tensor '{OUTPUT}' already, so the value of of= is '{name}'"
-        warnings.warn(message, AutodiffWarning, stacklevel=2)
+        warn_caller(message)
     program.add_output(name, total)
     program.derivatives["objective"] = {name: " + ".join(map(_described, of))}
     program.derivatives["targets"] = {t.name: name for t in graph.inputs if t not in inputs}

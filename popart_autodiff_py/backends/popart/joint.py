@@ -66,7 +66,7 @@ def grow_for_training(model: Model, request: Request, passes: Optional[PassManag
     def ask_for_seed(program: Program) -> None:
         asked, graph = program.request, program.graph
         of = selection.select_of(graph, asked.of)
-        losses.append(selection.require_scalar(of, "register_transform").name)
+        losses.append(selection.require_scalar(of, "training on IPUs").name)
         program.request = dataclasses.replace(asked, mode="vjp", of=losses)
         statistics.update(running_statistics(program))
         wanted = [*graph.outputs, *of, *map(graph.tensor, statistics.values())]
