@@ -115,8 +115,11 @@ class StepGraphs(Protocol):
     #: The input that weighs a micro-batch's losses. Zeros there leave the micro-batch out.
     shares: str
 
-    def gradient_model(self) -> GradientModel:
-        """Builds the gradients of the loss times its scale."""
+    def gradient_model(self, keeps_shapes: bool = True) -> GradientModel:
+        """Builds the gradients of the loss times its scale.
+
+        Without `keeps_shapes` a gradient may have any fixed shape, if that saves a copy.
+        """
 
     def gradient_program(self, state: State) -> GradientProgram:
         """Builds those gradients for a back end that lowers them itself."""

@@ -1,9 +1,10 @@
-"""Cheaper forms of three gradients, for a training step on ONNX Runtime's CPU kernels.
+"""Cheaper forms of some gradients, for a training step on ONNX Runtime's CPU kernels.
 
 There an elementwise op costs about one pass over memory, whatever it computes. Each form has the
 gradient's value, but its own derivatives may be less accurate, so the transforms do not use them.
 """
 
+import math
 from typing import Optional
 
 from .. import _core
@@ -15,13 +16,18 @@ from ..ir.program import Program
 from ..ir.target import DEFAULT
 from ..opdefs.activations import GELU_CUBIC, GELU_SCALE
 from .manager import Pass
+from .masking import multiply_by_masks
 
 #: A table with fewer rows may well be smaller than what a batch takes from it.
 _LEAST_ROWS = 4096
 
 
-def _is_tanh_gelu(op: OpView) -> bool:
-    return op.op_type == "GeluGrad" and op.attrs["approximate"] == "tanh"
+def _gelu_grad(op: OpView) -> Value:
+    if op.attrs["approximate"] == "tanh":
+        return _tanh_gelu_grad(op)
+    g, u = op.x, op.inputs[1] * math.sqrt(0.5)
+    below = ops.HardSigmoid(ops.Erf(u), alpha=0.5, beta=0.5)  # It halves and adds in one pass.
+    return g * (below + u / ops.Exp(u * u) * (1 / math.sqrt(math.pi)))
 
 
 def _tanh_gelu_grad(op: OpView) -> Value:
@@ -89,12 +95,13 @@ def _take_shortcuts(program: Program) -> None:
         floats = [op for op in found if op.x.type.dtype == types.FLOAT and op.has_output(0)]
         floats = [op for op in floats if op.y.type.dtype == types.FLOAT]
         products = list(filter(None, map(_sole_product, floats)))
-        chosen = [op.op for op in floats if _is_tanh_gelu(op) or _is_embedding(op)]
+        chosen = [op.op for op in floats if op.op_type == "GeluGrad" or _is_embedding(op)]
     for product in products:
         rewrite(product, inference, _through_frozen_head)
-    forms = {"GeluGrad": _tanh_gelu_grad, "GatherGrad": _embedding_grad}
+    forms = {"GeluGrad": _gelu_grad, "GatherGrad": _embedding_grad}
     composites.expand(graph, chosen, inference, lambda op: forms[op.op_type](op))
     _core.remove_dead(graph)
+    multiply_by_masks(graph, inference)
 
 
 TAKE_SHORTCUTS = Pass("take_shortcuts", _take_shortcuts, requires=("typed", "grown"))

@@ -5,6 +5,8 @@ from typing import Dict, Mapping, Optional, Sequence, Tuple
 
 from ..backends.protocol import GradientModel, GradientProgram, Group
 from ..backends.state import State
+from ..ir.builder import Value
+from ..ir.op_view import OpView
 from ..onnx_io.loading import Shapes
 from ..optimizers import Optimizer
 from ..passes import export
@@ -39,8 +41,10 @@ class TrainingGraphs:
         graph, self._unused = self._unused, None
         return graph or GradientGraph(self.config)
 
-    def gradient_model(self) -> GradientModel:
+    def gradient_model(self, keeps_shapes: bool = True) -> GradientModel:
         graph = self._take_graph()
+        if not keeps_shapes:
+            graph.gradients = {name: _before_views(g) for name, g in graph.gradients.items()}
         results = _results(graph, {})
         return GradientModel(export(graph.program), *results)
 
@@ -53,6 +57,14 @@ class TrainingGraphs:
         read = {tensor.name for tensor in program.graph.inputs}
         program.weights = {name: x for name, x in program.weights.items() if name in read}
         return GradientProgram(program, *results, scale)
+
+
+def _before_views(value: Value) -> Value:
+    """A runtime copies the result of a Reshape that is an output."""
+    op = value.tensor.producer
+    if op is None or op.domain or not OpView(op).record.view or not OpView(op).x.type.is_static:
+        return value
+    return _before_views(OpView(op).x)
 
 
 def _results(

@@ -28,6 +28,15 @@ def assert_same(short, usual, feeds):
         assert_close(results[name], value, 1e-5, name)
 
 
+def test_gelu_keeps_its_slopes():
+    short, usual = both(parse("g (float[n] x) => (float[n] y) { y = Gelu(x) }", 20))
+    assert len(op_types(short)) < len(op_types(usual))
+    x = np.float32([-1e30, -30, -14, -9, -4.4, -2, -0.1, 0, 1, 4.4, 9, 14, 30, 1e30])
+    feeds = {"x": x, "y_grad": floats(g=len(x))["g"]}
+    found, expected = (run(each, feeds)["x_grad"] for each in (short, usual))
+    np.testing.assert_allclose(found, expected, 1e-5, 1e-30)
+
+
 def test_tanh_gelu_keeps_its_tails():
     model = parse('g (float[n] x) => (float[n] y) { y = Gelu<approximate = "tanh">(x) }', 20)
     short, usual = both(model)

@@ -1,5 +1,6 @@
 """Runs a model on ONNX Runtime."""
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -9,10 +10,10 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from ...errors import SessionError
+from ...errors import ModelError, SessionError
 from ...ir import types
 from ...ir.target import target_named
-from ...model import Model, external_tensor
+from ...model import DERIVATIVES_KEY, Model, external_tensor
 from ...onnx_io.exporting import least_ir_version
 from ...passes import export, prepare
 from ...storage import reading
@@ -26,6 +27,7 @@ from .providers.table import CPU, Provider, checked_providers, provider_named
 from .recomputing import with_products_recomputed
 from .sharing import with_weights_fed
 from .stepper import HostStepper
+from .transposing import with_factors_transposed
 
 #: Smaller weights go in the model itself, where shape inference can read them.
 _SMALLEST_SHARED_BYTES = 4096
@@ -109,10 +111,15 @@ class OnnxRuntimeExecutable:
         self._weights: Dict[str, np.ndarray] = {}
         if shares_weights and names == [CPU]:
             model, self._weights = with_weights_fed(model)
-        if sum(array.nbytes for array in self._weights.values()) >= reading.LARGE_MODEL_BYTES:
+        is_large = sum(x.nbytes for x in self._weights.values()) >= reading.LARGE_MODEL_BYTES
+        budget = _budget_of(model)
+        if is_large:
             model = with_products_recomputed(model)
+        if is_large or (names == [CPU] and budget >= reading.LARGE_MODEL_BYTES):
             arena.use_shared_arena(options)
             weakref.finalize(self, arena.release_unused).atexit = False
+        if shares_weights and names == [CPU] and not budget:
+            model = with_factors_transposed(model)
         proto = model.skeleton()
         opset = max((each.version for each in proto.opset_import if not each.domain), default=0)
         proto.ir_version = min(proto.ir_version, least_ir_version(opset))
@@ -181,6 +188,13 @@ class OnnxRuntimeExecutable:
         binding.clear_binding_inputs()  # The outputs keep the binding alive, and it would these.
         found = zip(self._outputs, binding.get_outputs())
         return {name: value.numpy() if name in fetched else value for name, value in found}
+
+
+def _budget_of(model: Model) -> int:
+    """Gives the memory budget that a model was fitted to, or 0."""
+    with contextlib.suppress(ModelError, ValueError, TypeError, KeyError):  # It only tunes the run.
+        return int(model.recorded(DERIVATIVES_KEY, {})["memory"]["budget"])
+    return 0
 
 
 def _spelled_for(model: Model, target: str) -> Model:

@@ -86,8 +86,10 @@ def _grad_input(op: OpView) -> Optional[Value]:
     (g, w), x = op.inputs[:2], like_of(op)
     window = conv_window(op, w, x, g)
     keeps_size = g.shape[2:] == x.shape[2:] and _are_all(window.strides, 1)
-    if not (_is_pointwise(window) and keeps_size and _has_small_images(x, g)):
+    if not (_is_pointwise(window) and keeps_size and _are_all(window.before, 0)):
         return None
+    if not _has_small_images(x, g):  # ConvTranspose would copy its result once more.
+        return ops.Conv(g, arrays.swap_axes(w, 0, 1))
     batch, channels, *sizes = x.dims
     rows = ops.Gemm(ops.Flatten(w, axis=1), _channel_rows(g), transA=1)
     return arrays.swap_axes(arrays.reshape(rows, [channels, batch, *sizes]), 0, 1)

@@ -1,10 +1,11 @@
 """Trains with the state on the host: a graph gives the gradients, and the update is in place."""
 
 import functools
-from typing import Callable, List, Protocol, Sequence
+from typing import Any, Callable, List, Protocol, Sequence
 
 import numpy as np
 
+from ...ir import types
 from ...model import Model
 from ..protocol import Arrays, Executable, Options, StepGraphs, StepInput, StepResult
 from ..ranks import Ranks, usable_cores
@@ -34,10 +35,13 @@ class HostStepper:
         self._loss = np.zeros((), state.weights.flat.dtype)
         self._gradients = state.weights.zeros_like()
         self._statistics = state.statistics.zeros_like()
-        model, loss, gradients, statistics = graphs.gradient_model()
+        model, loss, gradients, statistics = graphs.gradient_model(keeps_shapes=False)
+        declared = {x.name: types.from_proto(x.type) for x in model.structure.graph.output}
         outputs = {loss: self._loss}
         for names, buffer in ((gradients, self._gradients), (statistics, self._statistics)):
-            outputs.update((names[name], array) for name, array in buffer.arrays.items())
+            for name, array in buffer.arrays.items():
+                type: Any = declared[names[name]]
+                outputs[names[name]] = array.reshape(type.shape) if type.is_static else array
         self._backward = compile_model(model).bind(state.model_arrays, outputs)
         threads = options.threads or usable_cores()
         self._updater = Updater(graphs, state, self._gradients, threads, compile_model)
