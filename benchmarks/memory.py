@@ -23,6 +23,7 @@ import numpy as np
 import onnxruntime
 
 import popart_autodiff_py as pad
+from popart_autodiff_py.storage.sizes import parse_budget
 
 Arrays = dict  # By name.
 Opener = Callable[[Path], Callable[[Arrays], Arrays]]
@@ -144,6 +145,9 @@ def compare(arguments: Any, scratch: Path) -> bool:
         "live": [run.peak_bytes for run in measure(paths, feeds, 1, _session_without_gaps)],
         "resident": [run.peak_bytes for run in runs],
     }
+    # A budget and an estimate leave out the results, which the process holds too.
+    results = sum(array.nbytes for array in runs[0].outputs.values())
+    peaks = {kind: [size - results for size in sizes] for kind, sizes in peaks.items()}
     estimated = [each.bytes["peak_activations"] for each in estimates]
 
     titles = ("estimate (MB)", "live (MB)", "resident (MB)", "GFLOP", "CPU (s)")
@@ -157,6 +161,8 @@ def compare(arguments: Any, scratch: Path) -> bool:
         ("time, as a ratio", fitted.seconds / plain.seconds, 1.4),
         ("largest difference in a gradient", difference, 1e-4),
     ]
+    share = peaks["resident"][1] / parse_budget(arguments.budget)
+    checks.append(("resident memory, as a share of the budget", share, 1))
     for kind, measured in peaks.items():
         checks.append((f"{kind} memory, as a ratio", measured[1] / measured[0], 0.35))
         error = max(abs(ours / found - 1) for ours, found in zip(estimated, measured))

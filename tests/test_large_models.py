@@ -158,3 +158,31 @@ def test_training_evaluating_and_exporting_hold_the_weights_once(tmp_path, is_ex
         onnx.save(proto, tmp_path / f"{size}.onnx", save_as_external_data=is_external)
     output = subprocess.check_output([PYTHON, "-c", SCRIPT], cwd=tmp_path, env=environment())
     assert json.loads(output) < 1.4 * count * 4096
+
+
+BUDGETED = """
+import json, numpy as np, popart_autodiff_py as pad
+
+def kilobytes(key):
+    return int(next(line for line in open("/proc/self/status") if key in line).split()[1])
+
+session = pad.Session(pad.grad("model.onnx", memory_budget="200MB"), threads=1)
+feeds = {"x": np.ones((8192, 64), "f")}
+before = kilobytes("VmRSS")
+session.run(feeds), session.run(feeds)
+print(json.dumps(kilobytes("VmHWM") - before))
+"""
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_budget_holds_for_resident_bytes(tmp_path):
+    layer = "u{k} = MatMul(h{k}, a{k}) t{k} = Tanh(u{k}) d{k} = MatMul(t{k}, b{k}) h{n} = Add(h{k}, d{k})"
+    layers = " ".join(layer.format(k=k, n=k + 1) for k in range(32))
+    body = f"h0 = Neg(x) {layers} loss = ReduceMean<keepdims=0>(h32)"
+    weights = {f"a{k}": np.eye(64, 256, dtype="f") for k in range(32)}
+    weights.update({f"b{k}": np.eye(256, 64, dtype="f") for k in range(32)})
+    proto = parse(f"g (float[8192, 64] x) => (float loss) {{ {body} }}", **weights)
+    onnx.save(proto, tmp_path / "model.onnx")
+    output = subprocess.check_output([PYTHON, "-c", BUDGETED], cwd=tmp_path, env=environment())
+    assert 100e6 < json.loads(output) * 1024 <= 200e6

@@ -16,6 +16,7 @@ from ..storage.sizes import format_bytes
 from .manager import Pass
 from .memory import FIT_MEMORY
 from .memory.costs import Costs, bytes_of, require_static_inputs
+from .memory.fitting import live_share
 from .running import Run
 from .simplify import SIMPLIFY
 
@@ -82,6 +83,7 @@ def _fit(program: Program) -> None:
     outputs, rows = graph.outputs, program.derivatives.get("chunks", {}).get("rows", 1)
     graph.outputs = list(dict.fromkeys([*outputs, *_stacks(program)]))  # Outputs are not counted.
     peak = max((step[3] for step in Costs(program).model.profile()[0]), default=0)
+    budget = live_share(budget)
     if peak > budget and rows > 1:
         raise _SmallerChunk(max(min(int(rows * budget / peak), rows * 3 // 4), 1))
     FIT_MEMORY.run(program)

@@ -325,3 +325,18 @@ def test_the_command_takes_a_budget_and_writes_nothing_if_it_is_impossible(tmp_p
     least = re.search(r"possible is (.*?) \(", refused.output).group(1)
     assert CliRunner().invoke(main, [*line, least], catch_exceptions=False).exit_code == 0
     assert recomputed(pad.Model(target))
+
+
+MANY_ROWS = 2**17  # An activation takes 4 MiB.
+
+
+def test_a_large_budget_leaves_the_runtime_room():
+    fitted = pad.grad(stack(depth=24, rows=MANY_ROWS), memory_budget="106MB")
+    assert 60e6 < peak_in_file_order(fitted) <= 76e6
+
+
+def test_the_least_budget_is_met_with_no_room():
+    model = stack(depth=24, rows=MANY_ROWS)
+    least = least_budget(pad.grad, model)
+    assert least > 32e6
+    assert peak_in_file_order(pad.grad(model, memory_budget=least)) <= least

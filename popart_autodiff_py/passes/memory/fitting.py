@@ -16,6 +16,15 @@ from .costs import Costs, require_static_inputs
 from .gating import add_gates
 
 _RECOMPUTING = (StitchStrategy.RecomputeMinimal, StitchStrategy.RecomputeAllNonInputs)
+#: A runtime needs room beside the live tensors, for the gaps in its arena and for scratch space.
+_RESERVED_SHARE = 1 / 3
+#: Within so little, a process's other memory outweighs that room.
+_UNRESERVED_BYTES = 16_000_000
+
+
+def live_share(budget: int) -> int:
+    """Gives the part of a budget that the live tensors should fill."""
+    return budget - int(max(budget - _UNRESERVED_BYTES, 0) * _RESERVED_SHARE)
 
 
 def fit_memory(program: Program, budget: int, pinned: Collection[str] = ()) -> None:
@@ -28,7 +37,10 @@ def fit_memory(program: Program, budget: int, pinned: Collection[str] = ()) -> N
     _inline_functions(program)
     costs = Costs(program, pinned)
     costs.warn_of_unsized()
-    peak, _ = BudgetStitcher(costs.model).stitch(budget)
+    aim = live_share(budget)
+    peak, _ = BudgetStitcher(costs.model).stitch(aim)
+    if aim < peak <= budget:  # The least that is possible leaves less room, or none.
+        peak, _ = BudgetStitcher(costs.model).stitch(peak)
     if peak > budget:
         raise SelectionError(
             f"the activations cannot fit in {format_bytes(budget)}: the least that is possible is "
