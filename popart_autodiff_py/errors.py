@@ -61,6 +61,11 @@ def require_number(name: str, value: Any, below: float = math.inf, positive: boo
         raise TrainingError(f"{name} must be a number {bounds}, not {value!r}")
 
 
+def counted(count: int, noun: str) -> str:
+    """Gives "1 weight" or "2,000 weights"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence, after a space, that offers the nearest known names; empty if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=3, cutoff=0.5)

@@ -109,18 +109,21 @@ def select_of(graph: Graph, names: Optional[Sequence[str]]) -> List[Tensor]:
 
 
 def require_scalar(of: Sequence[Tensor], function: str) -> Tensor:
+    otherwise = ", or use vjp" if function in ("grad", "hvp") else ""
     if len(of) != 1:
         raise SelectionError(
             f"{function} needs one scalar, and of is {', '.join(repr(Value(t)) for t in of)}; "
-            "choose one with of= (--of), or use vjp"
+            f"choose one with of= (--of){otherwise}"
         )
     type = Value(of[0]).type
     if type.containers or type.shape is None or any(size != 1 for size in type.shape):
         may_be = all(size == 1 or not isinstance(size, int) for size in type.shape or ())
-        shapes = "fix its shape with shapes= (--shape), " if may_be and not type.containers else ""
+        shapes = (
+            ", or fix its shape with shapes= (--shape)" if may_be and not type.containers else ""
+        )
         raise SelectionError(
             f"{function} needs a scalar, and {Value(of[0])} is not known to be one; give of= "
-            f"(--of) a loss or a selection, {shapes}or use vjp"
+            f"(--of) a loss or a selection{shapes}{otherwise}"
         )
     return of[0]
 

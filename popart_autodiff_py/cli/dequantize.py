@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from ..dequantising import dequantize
+from ..errors import counted
 from ..model import Model
 from . import common
 
@@ -24,7 +25,7 @@ def command(model: Path, output: Path, as_json: bool) -> None:
     if as_json:
         common.print_json({"output": str(output), "dequantized": added})
     else:
-        click.echo(f"Wrote {output}, with {len(added):,} dequantised weights.")
+        click.echo(f"Wrote {output}, with {counted(len(added), 'dequantised weight')}.")
 
 
 COMMANDS = (command,)

@@ -10,6 +10,7 @@ from typing import Any, Dict, List, Optional, Sequence
 import click
 
 from ..backends.registry import device_names, runtime_names
+from ..errors import counted
 from ..model import Model
 from ..optimizers import OPTIMIZERS, Optimizer
 from ..passes import default_passes
@@ -239,7 +240,8 @@ def _require_distinct(written: Sequence[Optional[Path]], read: Sequence[Optional
 def _print_choice(trainer: Trainer) -> None:
     weights = trainer.weights
     size = sum(array.size for array in weights.values())
-    click.echo(f"Training {len(weights)} weights of {size:,} elements on {trainer.device}")
+    amount = f"{counted(len(weights), 'weight')} of {counted(size, 'element')}"
+    click.echo(f"Training {amount} on {trainer.device}")
     by_reason: Dict[str, List[str]] = {}
     for name, reason in trainer.left_out.items():
         by_reason.setdefault(reason, []).append(name)

@@ -7,6 +7,7 @@ from typing import Any, Callable, Dict
 import click
 
 from .. import tuning
+from ..errors import counted
 from ..explaining.text import printable
 from ..ir.adapters import adapters_of
 from ..model import Model
@@ -93,7 +94,7 @@ def add_lora(model: Path, output: Path, targets: Any, as_json: bool, **options: 
     """Give MODEL LoRA adapters. They go on its linear layers, but not on the head."""
     edited = tuning.add_lora(model, targets=list(targets) or None, **options)
     layers = [each.layer for each in adapters_of(edited)]
-    _write(edited, output, as_json, {"layers": layers}, f"with {len(layers):,} adapters")
+    _write(edited, output, as_json, {"layers": layers}, f"with {counted(len(layers), 'adapter')}")
 
 
 @click.command(
@@ -109,7 +110,7 @@ def merge_lora(model: Path, output: Path, as_json: bool) -> None:
     kept = [each.layer for each in adapters_of(merged)]
     layers = [each.layer for each in adapters_of(source) if each.layer not in kept]
     report = {"merged": layers, "kept": kept}
-    _write(merged, output, as_json, report, f"with {len(layers):,} adapters merged")
+    _write(merged, output, as_json, report, f"with {counted(len(layers), 'adapter')} merged")
 
 
 COMMANDS = (summary, add_head, add_lora, merge_lora)

@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Optional, Tuple
 
 from ..autodiff.request import Request
 from ..autodiff.selection import Names, as_list
-from ..errors import AutodiffError
+from ..errors import AutodiffError, counted
 from ..ir import types
 from ..ir.builder import Value, building
 from ..ir.layers import layer_outputs
@@ -80,7 +80,7 @@ def _listed(title: str, ends: Dict[str, str], most: int = 6) -> str:
 
 def _total(weights: List[WeightSummary]) -> str:
     size, nbytes = sum(each.size for each in weights), sum(each.nbytes for each in weights)
-    return f"{len(weights):,} weights, {size:,} elements, {format_bytes(nbytes)}"
+    return f"{counted(len(weights), 'weight')}, {counted(size, 'element')}, {format_bytes(nbytes)}"
 
 
 def summary(

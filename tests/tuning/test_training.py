@@ -188,7 +188,7 @@ def test_summary_shows_layers_shapes_and_sizes():
     lines = [" ".join(line.split()) for line in str(pad.summary(network(), freeze="w")).split("\n")]
     assert "body.fc float32[n, 16] w float32[16, 16] 1.02 kB no: frozen" in lines
     assert "head float32[n, 3] v float32[16, 3] 192 B yes" in lines
-    assert lines[-1] == "Trained: 1 weights, 48 elements, 192 B"
+    assert lines[-1] == "Trained: 1 weight, 48 elements, 192 B"
 
 
 def test_summary_lists_a_model_that_cannot_be_trained():
