@@ -26,6 +26,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from popart_autodiff_py.backends.openvino.bfloat16 import shortfall
 from popart_autodiff_py.training import AdamW, Loss
 
 WORK = ["minilm", "distilgpt2", "resnet-50", "fine-tune"]
@@ -90,6 +91,8 @@ def main() -> int:
     options = parser.parse_args()
     for name in set(options.work) - set(WORK):
         parser.error(f"unknown work '{name}': choose from {', '.join(WORK)}")
+    if "computes in float32" in (shortfall() or ""):
+        parser.exit(2, f"There is nothing to measure: {shortfall()}.\n")
     with tempfile.TemporaryDirectory() as scratch:
         passed = [
             compare_fine_tunes(Path(scratch), options.threads)
