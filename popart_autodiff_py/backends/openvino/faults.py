@@ -16,7 +16,7 @@ from ...ir.op_view import OpView, decomposed, rewrite
 from ...ir.program import Program
 from ...ir.target import Target
 from ...opdefs.reductions import REDUCTIONS
-from ..onnxruntime.providers import pooling
+from ..onnxruntime.providers import pooling, webgpu_faults
 from ..popart.lowering.constants import Constants
 from . import rewrites
 from .convolutions import have_fixed_sizes
@@ -98,6 +98,19 @@ def _differ_off_axis(op: OpView) -> bool:
     return any(x.shape[axis] != indices.shape[axis] for axis in others)
 
 
+def _broadcasts_its_weights(op: OpView) -> bool:
+    weights = [x for x in op.inputs[1:] if x is not None]
+    if not have_fixed_sizes(op.x, *weights):
+        return False
+    return any(x.shape != op.x.shape[op.attrs["axis"] :] for x in weights)
+
+
+def _splits_unevenly(op: OpView) -> bool:
+    if op.input(1) is not None or not op.x.type.is_static:
+        return False
+    return bool(op.x.shape[op.attrs["axis"]] % op.num_outputs)
+
+
 #: Rewrites run in this order, so a row also sees the ops that earlier rows emit.
 FAULTS = (
     Fault("Scan", "OpenVINO lacks the form of it that gradients need"),
@@ -137,6 +150,13 @@ FAULTS = (
         "OpenVINO gives wrong values unless the repeats are known before the run",
         matches=lambda op: op.inputs[1].constant is None,
     ),
+    Fault(
+        "LayerNormalization",
+        "OpenVINO reshapes a scale or a bias that it should broadcast",
+        webgpu_faults.layer_norm_in_two_passes,
+        _broadcasts_its_weights,
+    ),
+    Fault("Split", "OpenVINO needs parts of one size", lowered, _splits_unevenly),
     Fault("LRN", "OpenVINO sums over other elements", rewrites.local_response_normalization),
     Fault("Resize", "OpenVINO ignores some of its attributes", lowered, _is_unusual_resize),
     Fault("LpPool", "OpenVINO divides its last window wrongly", lowered),
@@ -173,6 +193,12 @@ FAULTS = (
         matches=lambda op: op.y.type.dtype in _BYTES,
     ),
     Fault(
+        "Expand",
+        "OpenVINO writes out of bounds if the shape is empty",
+        lambda op: op.x,
+        lambda op: _is_empty(op.inputs[1]),
+    ),
+    Fault(
         "Expand Gather GatherElements GatherND",
         _EMPTY,
         rewrites.empty,
@@ -198,6 +224,18 @@ def _matching(fault: Fault, graph: Graph, inference: Inference) -> List[OpView]:
     with building(graph, inference):
         found = map(OpView, _core.ops_of_type(graph, set(fault.op_types.split())))
         return [op for op in found if fault.matches(op)]
+
+
+def skip_empty_results(program: Program) -> None:
+    """Makes each empty float result afresh, since many of OpenVINO's kernels fail or crash on one."""
+
+    def afresh(op: OpView) -> Optional[Value]:
+        is_plain = op.num_outputs == 1 and op.has_output(0) and op.op_type != "Constant"
+        return rewrites.empty(op) if is_plain and _is_empty_data(op) else None
+
+    for graph in program.graphs():
+        if [op for op in graph.schedule() if rewrite(op, program.inference, afresh)]:
+            _core.remove_dead(graph)
 
 
 def avoid_faults(root: Graph, inference: Inference) -> None:

@@ -24,7 +24,7 @@ from ...storage.walking import all_nodes
 from ..popart.lowering.pipeline import reopen
 from .channels_last import keep_channels_last
 from .dropped_transposes import copy_transposed_images
-from .faults import avoid_faults, fused_wrongly, refusals
+from .faults import avoid_faults, fused_wrongly, refusals, skip_empty_results
 from .shared_weights import feed_shared_weights
 
 OTHER_RUNTIME = "use ONNX Runtime, by leaving out runtime= and precision='bfloat16'"
@@ -53,6 +53,7 @@ def prepared(model: Model, shapes: Shapes) -> Prepared:
     # What the rewrites emit may make more sizes known, and so bring more ops under a rewrite.
     PassManager([INFER_SHAPES, FOLD_SHAPES]).run(program)
     avoid_faults(program.graph, program.inference)
+    skip_empty_results(program)
     problems = refusals(program)
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems[:_MOST_LISTED])

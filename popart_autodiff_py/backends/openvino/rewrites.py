@@ -65,7 +65,7 @@ def dropout_at_inference(op: OpView) -> Replacement:
     return op.x, arrays.full(arrays.shape_of(op.x), 1, types.BOOL)
 
 
-def empty(op: OpView) -> Replacement:
+def empty(op: OpView) -> Value:
     shape = op.y.shape
     zeros = arrays.full([max(size, 1) for size in shape], 0, op.y.dtype)
     return ops.Slice(zeros, [0] * len(shape), list(shape))

@@ -8,7 +8,7 @@ from tests.backends.openvino.test_backend import session
 from tests.conformance.judging import REFUSED, RIGHT
 from tests.devices import judging
 from tests.devices.runtimes import RUNTIMES
-from tests.support.models import f32, parse, run
+from tests.support.models import assert_close, f32, parse, run
 from tests.training.samples import wave
 
 pytestmark = pytest.mark.thorough
@@ -129,3 +129,23 @@ def test_a_convolution_with_a_lone_or_an_empty_window(image, kernel, attrs):
     text = f"g (float{image} x) => (float[n, c, h, w] y) {{ y = Conv <{attrs}> (x, k, bias) }}"
     model, feeds = parse(text, k=wave(*kernel), bias=wave(4, phase=1)), {"x": wave(*image, phase=2)}
     np.testing.assert_allclose(session(model).run(feeds)["y"], run(model, feeds)["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "inputs, body, rank",
+    [
+        ({"x": [3, 3], "s": [3, 1]}, "y = LayerNormalization(x, s)", 2),
+        ({"x": [2, 3], "s": [3], "b": []}, "y = LayerNormalization(x, s, b)", 2),
+        ({"x": [2, 7]}, "a, b, y = Split <axis = -1, num_outputs = 3> (x)", 2),
+        ({"x": [3, 1], "s": [0]}, "n = Cast <to = 7> (s)  y = Expand(x, n)", 2),
+        ({"x": [0, 4, 4, 4]}, "y = Det(x)", 2),
+        ({"x": [0, 2, 3]}, "y = Flatten <axis = -1> (x)", 2),
+        ({"x": [0, 4, 2, 4]}, "y = MaxPool <kernel_shape = [2, 1]> (x)", 4),
+    ],
+)
+def test_unusual_shapes(inputs, body, rank):
+    declared = ", ".join(f"float{shape or ''} {name}" for name, shape in inputs.items())
+    model = parse(f"g ({declared}) => (float[{', '.join('?' * rank)}] y) {{ {body} }}")
+    rng = np.random.default_rng(0)
+    feeds = {name: f32(rng.normal(size=shape)) for name, shape in inputs.items()}
+    assert_close(session(model).run(feeds)["y"], run(model, feeds)["y"], 1e-5)

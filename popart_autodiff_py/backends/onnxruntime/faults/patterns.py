@@ -68,6 +68,16 @@ def counts_axes_of_empty_from_end(op: Op) -> bool:
     return not axes.internal  # Ours count from the start.
 
 
+def may_reverse_nothing(op: Op) -> bool:
+    lengths = _input(op, 1)
+    if lengths is None or 0 in (_type(_input(op, 0)).shape or ()):
+        return False
+    if _type(lengths).is_constant:
+        return 0 in (_type(lengths).content or ())
+    source = lengths.producer
+    return not (lengths.internal and source is not None and source.op_type == "Where")  # Ours.
+
+
 def summed_size(op: Op) -> Any:
     """The size that a MatMul or a Gemm sums over, or None if a rank is unknown."""
     left, right = (_type(_input(op, slot)).shape for slot in (0, 1))

@@ -71,6 +71,13 @@ def count_axes_from_start(op: Op, inference: Inference) -> None:
     op.inputs = [x.tensor, axes.tensor]
 
 
+def reverse_at_least_one(op: Op, inference: Inference) -> None:
+    x, lengths = OpView(op).inputs
+    with stamping(op.graph.ir, op), building(op.graph, inference):
+        lengths = ops.Where(ops.Equal(lengths, 0), 1, lengths)
+    op.inputs = [x.tensor, lengths.tensor]
+
+
 def _factors(op: OpView) -> List[Value]:
     flags = (op.attrs.get(name) for name in ("transA", "transB"))
     pairs = zip(op.inputs, flags)

@@ -125,6 +125,14 @@ FAULTS = (
         rewrites.reduce_over_spare_axis,
         fixed_in=(1, 32),
     ),
+    # The result for a sequence of length 0 is never written.
+    Fault(
+        "reversed_nothing",
+        _ops("ReverseSequence"),
+        patterns.may_reverse_nothing,
+        rewrites.reverse_at_least_one,
+        fixed_in=(1, 32),
+    ),
     # Expanding a 1 to a constant 0 is taken for doing nothing.
     Fault(
         "expand_to_zero",

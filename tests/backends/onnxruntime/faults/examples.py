@@ -186,6 +186,16 @@ EXAMPLES = {
             "y = ReduceSum(x, axes)", {"x": M[:, :0], "axes": np.array([-1])}, np.zeros((3, 1), "f")
         ),
     ],
+    "reversed_nothing": [
+        example(
+            "y = ReverseSequence<time_axis = 1, batch_axis = 0>(x, n)",
+            {"x": M * 3, **feeds},
+            np.stack([M[0], M[1, ::-1], M[2]]) * 3,
+            **weights,
+        )
+        for lengths in [{"n": np.array([0, 3, 1])}]
+        for feeds, weights in ((lengths, {}), ({}, lengths))
+    ],
     "signed_pair_propagated": [
         example(
             f"q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  r = {step}  y = Neg(r)",
