@@ -34,6 +34,8 @@ REWRITES = [
     ("webgpu", None, TIES, f"{ints('a', 0, 1, 2)} v = ReduceSum <keepdims=0> (x, a) y = MatMul(x, v)"),
     ("webgpu", None, TIES, f"{ints('a', 0, 1, 2)} v = ReduceSum <keepdims=0> (x, a) y = Sub(v, x)"),
     ("webgpu", None, TIES, f"{BOUNDS} y = Slice(x, s, e, a, k)"),
+    ("webgpu", None, TIES[0], f"{ints('p', 0, -1, 1, 0, 2, -1)} y = Pad <mode=\"reflect\"> (x, p)"),
+    ("webgpu", "Softmax", TIES, f"{ints('z', 0)} none = ConstantOfShape(z) y = Softmax(none)"),
     ("webgpu", "ReduceLogSumExp", TIES * 200, f"{ints('a', 1, 3)} y = ReduceLogSumExp <keepdims=0> (x, a)"),
     ("webgpu", "LayerNormalization", TIES[0, :1, :4], "s = Sqrt(x) y = LayerNormalization <axis=-2> (x, s, x)"),
     ("webgpu", None, GROUPS, "y = ConvTranspose <group=4, strides=[2,2]> (x, w, b)"),
@@ -72,6 +74,16 @@ def test_a_session_on_webgpu_gives_the_cpus_values(x, body):
     model = model_of(x, body)
     found = pad.Session(model, providers=["webgpu"]).run({"x": x})["y"]
     np.testing.assert_allclose(found, run(model, {"x": x})["y"], 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("provider", ["cpu", pytest.param("webgpu", marks=on_webgpu)])
+def test_a_wrapping_pad_crops_first(provider):
+    text = 'g (float[4] x) => (float[5] y) { y = Pad <mode = "wrap"> (x, pads) }'
+    spelled = pad.vjp(parse(text, 19, pads=np.array([-1, 2])), target="webgpu")
+    feeds = {"x": f32([1, 2, 3, 4]), "y_grad": f32([1, 2, 4, 8, 16])}
+    found = pad.Session(spelled, providers=[provider]).run(feeds)
+    assert found["y"].tolist() == [2, 3, 4, 2, 3]
+    assert found["x_grad"].tolist() == [0, 9, 18, 4]
 
 
 @on_webgpu

@@ -165,14 +165,7 @@ class Network:
         self.then(self.emit("Add", back, self.emit("Sin", first)), step)
 
     def model(self, feeds_weights=False):
-        def typed(name, shape):
-            return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
-
-        fed, held = ({}, self.weights)[:: -1 if feeds_weights else 1]
-        inputs = [typed(name, x.shape) for name, x in {"x": self.x, **fed}.items()]
-        held = [numpy_helper.from_array(x, name) for name, x in held.items()]
-        graph = helper.make_graph(self.nodes, "network", inputs, [typed("y", self.shape)], held)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
+        return model_of(self, feeds_weights)
 
     def reference(self, torch, cotangent):
         """Gives `y` and each gradient, from float64."""
@@ -185,3 +178,14 @@ class Network:
             y = y.flatten().clone().reshape(y.shape)
         y.backward(torch.tensor(cotangent).double())
         return {"y": y.detach().numpy(), **{f"{k}_grad": x.grad.numpy() for k, x in leaves.items()}}
+
+
+def model_of(drawn, feeds_weights):
+    def typed(name, shape):
+        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+
+    fed, held = ({}, drawn.weights)[:: -1 if feeds_weights else 1]
+    inputs = [typed(name, x.shape) for name, x in {"x": drawn.x, **fed}.items()]
+    held = [numpy_helper.from_array(x, name) for name, x in held.items()]
+    graph = helper.make_graph(drawn.nodes, "network", inputs, [typed("y", drawn.shape)], held)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)

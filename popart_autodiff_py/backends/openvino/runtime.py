@@ -47,7 +47,13 @@ def compiled(graph: Any, threads: Optional[int] = None) -> Any:
         "ENABLE_CPU_PINNING": False,  # Ranks and other programs would be pinned to the same cores.
         "INFERENCE_NUM_THREADS": threads or 0,
     }
-    return core().compile_model(graph, "CPU", config)
+    try:
+        return core().compile_model(graph, "CPU", config)
+    except RuntimeError as error:
+        if "TokenizeSnippets" not in str(error):
+            raise
+    # Its generator of fused kernels fails on a few graphs, which run without it.
+    return core().compile_model(graph, "CPU", {**config, "SNIPPETS_MODE": "DISABLE"})
 
 
 def has_bfloat16_instructions() -> bool:

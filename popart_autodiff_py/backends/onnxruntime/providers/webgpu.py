@@ -12,6 +12,8 @@ _ROWS = (
     ("MaxPool", pooling.without_indices),
     ("MatMul", on_floats(webgpu_faults.product_of_matrices)),
     ("Slice", on_floats(webgpu_faults.backward_slice_by_gather)),
+    ("Pad", on_floats(webgpu_faults.cropped_before_padding)),
+    ("Softmax", webgpu_faults.unless_empty),
     ("ConvTranspose", on_floats(webgpu_faults.with_spare_channel)),
     ("ReduceSum ReduceMean ReduceProd ReduceSumSquare", webgpu_faults.summed_in_float32),
     ("ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp", webgpu_faults.summed_in_float32),

@@ -80,6 +80,21 @@ def shifted_log_sum_exp(op: OpView) -> Replacement:
     return ops.Log(total) + arrays.reshape_like(top, total)
 
 
+def cropped_before_padding(op: OpView) -> Replacement:
+    """A Pad that copies from its input, where the provider would copy what is cropped away."""
+    (x, pads), axes, mode = op.inputs[:2], op.input(3), op.attrs["mode"]
+    if mode == "constant" or (pads.constant is not None and (pads.constant >= 0).all()):
+        return None
+    added = ops.Where(pads > 0, pads, 0)
+    cropped = emit("Pad", (x, pads - added, None, axes))[0]
+    return emit("Pad", (cropped, added, None, axes), [op.y.type], mode=mode)
+
+
+def unless_empty(op: OpView) -> Replacement:
+    """The provider's Softmax divides by an empty axis, which ends the process."""
+    return op.x if 0 in (op.x.type.shape or ()) else None
+
+
 def layer_norm_in_two_passes(op: OpView) -> Replacement:
     """The provider takes the variance from the mean square, which loses it under a large mean."""
     if op.x.type.shape is None or op.attrs["stash_type"] != types.FLOAT:
