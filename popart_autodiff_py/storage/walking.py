@@ -1,6 +1,6 @@
 """Walks the nodes and subgraphs of ONNX's messages."""
 
-from typing import Iterable, Iterator, List
+from typing import Iterable, Iterator, List, Set
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto
 
@@ -21,6 +21,12 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 def all_graphs(graph: GraphProto) -> List[GraphProto]:
     """This graph, and every graph nested in it."""
     return [graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))]
+
+
+def names_read(graph: GraphProto) -> Set[str]:
+    """The names that a node reads or a graph returns, at any depth."""
+    returned = {each.name for inner in all_graphs(graph) for each in inner.output}
+    return returned.union(*(node.input for node in all_nodes(graph.node)))
 
 
 def model_nodes(model: ModelProto) -> Iterator[NodeProto]:

@@ -17,6 +17,7 @@ from ...model import DERIVATIVES_KEY, Model, external_tensor
 from ...onnx_io.exporting import least_ir_version
 from ...passes import export, prepare
 from ...storage import reading
+from ...storage.walking import names_read
 from ..popart.lowering import portable
 from ..protocol import Arrays, Device, Options, StepGraphs, Stepper
 from ..state import State
@@ -218,8 +219,12 @@ def _attach_weights(
 ) -> List[Any]:
     """Large weights go around protobuf, and so around its limit of 2 GB."""
     names, values = [], []
+    read, listed = names_read(proto.graph), {each.name for each in proto.graph.input}
     for name, weight in model.weights.items():
-        is_plain = weight.dtype in types.CONTENT_TYPES
+        # The runtime drops a weight that nothing reads, and then refuses its value.
+        if name not in read and name not in listed:
+            continue
+        is_plain = weight.dtype in types.CONTENT_TYPES and name in read
         if weight.nbytes < _SMALLEST_SHARED_BYTES or not is_plain:
             weight.copy_to(proto.graph.initializer.add(), name)
             continue

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ...model import Model
-from ...storage.walking import all_graphs, all_nodes
+from ...storage.walking import names_read
 from ...storage.weights import Weight
 from ...storage.wire import LARGE_BYTES
 
@@ -48,10 +48,7 @@ def with_weights_fed(model: Model) -> Tuple[Model, Dict[str, np.ndarray]]:
     for node in graph.node:
         if (node.domain, node.op_type) == ("com.microsoft", "MatMulNBits") and node.input[1] in fed:
             rest.update(_with_own_copies(node, model))
-    read = {name for node in all_nodes(graph.node) for name in node.input}
-    unread = (
-        turned.keys() - read - {each.name for inner in all_graphs(graph) for each in inner.output}
-    )
+    unread = turned.keys() - names_read(graph)
     for place in reversed(range(len(graph.node))) if unread else ():
         if unread.intersection(graph.node[place].output):
             del graph.node[place]

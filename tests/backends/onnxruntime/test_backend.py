@@ -136,3 +136,9 @@ def test_closing():
     session.close()
     with pytest.raises(pad.AutodiffError, match="closed"):
         session.run({"x": X})
+
+
+@pytest.mark.parametrize("inputs", ["", ", float[5000] w"])
+def test_a_large_weight_that_nothing_reads(inputs):
+    model = parse(f"g (float[2] x{inputs}) => (float[2] y) {{ y = Neg(x) }}", w=np.ones(5000, "f"))
+    assert pad.Session(model).run({"x": f32([1, 2])})["y"].tolist() == [-1, -2]

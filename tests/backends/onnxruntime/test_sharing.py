@@ -20,7 +20,8 @@ def test_a_packed_product_is_not_rounded_to_int8(has_zeros):
     text = f"""g (float[n, 256] x) => (float[n, 512] y) {{
         y = com.microsoft.MatMulNBits<K = 256, N = 512, bits = 4, block_size = 32, accuracy_level = 4>(
             x, {", ".join(weights)}) }}"""
-    model = pad.vjp(parse(text, 20, ["com.microsoft"], **weights), wrt="x")
+    forward = pad.Model(parse(text, 20, ["com.microsoft"], **weights))
+    model = pad.vjp(forward, wrt="x")
     shared, fed = with_weights_fed(model)
     (product,) = (node for node in shared.structure.graph.node if node.op_type == "MatMulNBits")
     assert "w" in fed and shared.weights.keys() >= set(product.input[1:])
@@ -32,3 +33,6 @@ def test_a_packed_product_is_not_rounded_to_int8(has_zeros):
     found = executable.run({"x": x, "y_grad": g}, ["y", "x_grad"])
     assert_close(found["y"], x @ matrix.T, 1e-5)
     assert_close(found["x_grad"], g @ matrix, 1e-5)
+    # As in `evaluate`, where nothing else reads the scales.
+    found = OnnxRuntimeExecutable(forward, shares_weights=True).run({"x": x}, ["y"])
+    assert_close(found["y"], x @ matrix.T, 1e-5)
