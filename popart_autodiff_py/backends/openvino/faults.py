@@ -116,6 +116,7 @@ FAULTS = (
     Fault("Scan", "OpenVINO lacks the form of it that gradients need"),
     Fault("Det CumProd ArrayFeatureExtractor Binarizer", _LACKING, lowered),
     Fault("MatMulBnb4", _LACKING, decomposed),
+    Fault("GatherBlockQuantized", "OpenVINO refuses a table that is tied to a head", decomposed),
     Fault("MaxRoiPool", "OpenVINO rounds its regions otherwise than ONNX Runtime"),
     Fault("Compress", "OpenVINO crashes if it keeps nothing", rewrites.compress_by_gather),
     Fault(

@@ -149,3 +149,16 @@ def test_unusual_shapes(inputs, body, rank):
     rng = np.random.default_rng(0)
     feeds = {name: f32(rng.normal(size=shape)) for name, shape in inputs.items()}
     assert_close(session(model).run(feeds)["y"], run(model, feeds)["y"], 1e-5)
+
+
+def test_a_packed_embedding_that_is_tied_to_a_head():
+    text = """g (int64[3] ids) => (float[3, 8] y) {
+        table = Reshape(w, rows)
+        h = com.microsoft.GatherBlockQuantized <bits = 4, block_size = 32> (table, ids, scales)
+        y = com.microsoft.MatMulNBits <K = 64, N = 8, bits = 4, block_size = 32> (h, w, scales) }"""
+    rng = np.random.default_rng(0)
+    w, scales = rng.integers(0, 256, (8, 2, 16), np.uint8), rng.random((8, 2), np.float32)
+    model = parse(text, 21, ["com.microsoft"], w=w, scales=scales, rows=np.array([8, 32]))
+    codes = np.stack([w & 15, w >> 4], -1).reshape(8, 2, 32)
+    table, ids = ((codes - 8.0) * scales[..., None]).reshape(8, 64), np.array([7, 0, 2])
+    assert_close(session(model).run({"ids": ids})["y"], table[ids] @ table.T, 1e-5)
