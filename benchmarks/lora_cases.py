@@ -47,8 +47,9 @@ def model_path(name: str, cache: Path) -> Path:
 def _export(name: str, folder: Path) -> None:
     repository, precision = CASES[name]
     if precision:
-        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
-        subprocess.run([*builder, "-m", repository, "-p", precision, "-o", folder], check=True)
+        from genai_smollm2 import build
+
+        build(["-m", repository], folder, precision)
         return
     import torch
 
