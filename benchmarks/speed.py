@@ -173,7 +173,7 @@ def compare_gradients(case: str, threads: int, options: argparse.Namespace) -> b
 @functools.lru_cache(maxsize=None)
 def matrix_rate(precision: str, threads: int, cache: Path, clock: str) -> float:
     """The most operations a second that a library reaches on one large product."""
-    tools = [TORCH, "NumPy"] if precision == "float32" else [TORCH]
+    tools = [TORCH, OURS, *(["NumPy", OURS_ON_OPENVINO] if precision == "float32" else [])]
     with started(tools, precision, "product", cache, threads, "") as workers:
         return 2 * MATRIX_SIZE**3 / min(map(min, take_turns(workers, 5, clock).values()))
 

@@ -116,6 +116,15 @@ def jax_step(case: str, feeds: Arrays, trained: set[str], precision: str) -> Cal
     return speed_jax.adamw_step(case, weights, buffers, feeds, precision, LR)
 
 
+def our_settings(tool: str, precision: str, threads: int) -> dict[str, Any]:
+    return {
+        "device": "cpu",
+        "runtime": "openvino" if tool == OURS_ON_OPENVINO else None,
+        "precision": None if precision == "float32" else precision,
+        "threads": threads,
+    }
+
+
 def trainer_step(
     tool: str, folder: Path, feeds: Arrays, wrt: list[str], precision: str, threads: int
 ) -> Callable[[], float]:
@@ -126,11 +135,8 @@ def trainer_step(
         folder / "model.onnx",
         optimizer=AdamW(LR),
         wrt=wrt,
-        precision=None if precision == "float32" else precision,
         training_mode=False,
-        device="cpu",
-        runtime="openvino" if tool == OURS_ON_OPENVINO else None,
-        threads=threads,
+        **our_settings(tool, precision, threads),
     )
     return lambda: trainer.step(feeds)
 
@@ -139,6 +145,18 @@ def product_step(tool: str, precision: str, threads: int) -> Callable[[], Any]:
     """One product of large square matrices, for the machine's best rate."""
     matrix = np.random.default_rng(0).standard_normal((MATRIX_SIZE,) * 2, np.float32)
     factors: Any = (matrix, matrix.copy())
+    if tool in (OURS, OURS_ON_OPENVINO):
+        import onnx.parser
+
+        import popart_autodiff_py as pad
+
+        square = f"float[{MATRIX_SIZE}, {MATRIX_SIZE}]"
+        model = onnx.parser.parse_model(
+            '<ir_version: 8, opset_import: ["": 17]>'
+            f"product ({square} a, {square} b) => ({square} y) {{ y = MatMul(a, b) }}"
+        )
+        session = pad.Session(model, **our_settings(tool, precision, threads))
+        return lambda: session.run(dict(zip("ab", factors)))
     if tool != "NumPy":
         import torch
 

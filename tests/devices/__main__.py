@@ -14,7 +14,7 @@ from tests.devices.runtimes import RUNTIMES
 _SUITES = ("table", "conformance", "drawn")
 
 
-def _verdicts(suite, names, runtime):
+def _verdicts(judge, suite, names, runtime):
     """Judges in a worker, so that a case that crashes the runtime is counted like any other."""
     names = list(names)
     while names:
@@ -22,7 +22,7 @@ def _verdicts(suite, names, runtime):
             try:
                 while names:
                     name = names.pop(0)
-                    yield pool.submit(judging.judge, suite, name, runtime).result()
+                    yield pool.submit(judge, suite, name, runtime).result()
             except concurrent.futures.BrokenExecutor:
                 yield Verdict(name, judging.CRASHED)
 
@@ -34,13 +34,15 @@ def main():
     parser.add_argument("--match", default="", help="a pattern that a case's name must hold")
     parser.add_argument("--sample", type=int, help="take so many cases of each suite, seeded")
     parser.add_argument("--most-refused", type=int, help="fail if more of a suite are refused")
+    parser.add_argument("--frozen", action="store_true", help="run the models, not their gradients")
     given, has_failed = parser.parse_args(), False
+    judge = judging.judge_frozen if given.frozen else judging.judge
     for suite in [given.suite] if given.suite else _SUITES:
         names = [name for name in judging.cases_of(suite) if re.search(given.match, name)]
         if given.sample is not None:
             names = random.Random(0).sample(names, min(given.sample, len(names)))
         verdicts = []
-        for each in _verdicts(suite, names, RUNTIMES[given.runtime]):
+        for each in _verdicts(judge, suite, names, RUNTIMES[given.runtime]):
             verdicts.append(each)
             if each.outcome in (REFUSED, WRONG, judging.CRASHED):
                 print(f"{each.outcome}: {each.case}: {' '.join(each.detail.split())}", flush=True)

@@ -6,7 +6,7 @@ import functools
 import onnx
 
 import popart_autodiff_py as pad
-from tests.conformance import judging
+from tests.conformance import cases, judging
 from tests.conformance.cases import node_cases
 from tests.conformance.drawn import DRAWERS, drawn_case
 from tests.conformance.judging import NOT_RUN, REFUSED, RIGHT, WRONG, Verdict
@@ -38,6 +38,32 @@ def judge(suite, name, runtime):
         return Verdict(name, NOT_RUN)
     try:
         _check_row(*case, runtime)
+    except pad.AutodiffError as error:
+        return Verdict(name, REFUSED, str(error))
+    except AssertionError as error:
+        return Verdict(name, WRONG, str(error))
+    return Verdict(name, RIGHT)
+
+
+def judge_frozen(suite, name, runtime):
+    """Runs the case as it is. An op that has no gradient is not decomposed, so its kernel runs."""
+    case = cases_of(suite)[name]
+    try:
+        if suite == "table":
+            row, variant = case
+            if row.opset > NEWEST_OPSET:
+                return Verdict(name, NOT_RUN)
+            found = runtime.run(row.model(variant), row.feeds(variant))
+            for output in row.of:
+                assert_close(found[output], row.expected[output], what=output)
+            return Verdict(name, RIGHT)
+        runnable = cases.runnable(case._replace(model=case.twin or case.model))
+        if runnable is None or cases.is_random(case.model):
+            return Verdict(name, judging.RANDOM if runnable else NOT_RUN)
+        stamped, outputs = runnable
+        found = runtime.run(stamped.model, stamped.feeds)
+        tolerance = 10 * cases.rounding(stamped)
+        assert any(cases.agree(found, y, tolerance) for y in (outputs, case.published)), "outputs"
     except pad.AutodiffError as error:
         return Verdict(name, REFUSED, str(error))
     except AssertionError as error:
