@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import popart_autodiff_py as pad
-from tests.devices.runtimes import on_webgpu
+from tests.devices import judging
+from tests.devices.runtimes import RUNTIMES, on_webgpu
 from tests.support.models import checked, f32, op_types, parse, run
 
 EDGES = f32([[-89, -2.5, -1e-6, 0], [np.nan, 1, 1, 89], [3, 3, -np.inf, 0.5]])
@@ -125,3 +126,14 @@ def test_every_transform_takes_a_target(name):
     assert "LogSoftmax" not in op_types(getattr(pad, name)(model, target="webgpu"))
     with pytest.raises(pad.AutodiffError, match="no target 'webgl'"):
         getattr(pad, name)(model, target="webgl")
+
+
+@on_webgpu
+@pytest.mark.parametrize(
+    "op_type",
+    "Attention Einsum FusedConv MultiHeadAttention STFT SimplifiedLayerNormalization".split(),
+)
+def test_a_layer_that_no_gradient_passes_is_right_on_webgpu(op_type):
+    names = [k for k in judging.cases_of("table") if k.startswith(f"{op_type}-")]
+    found = {judging.judge_frozen("table", k, RUNTIMES["webgpu"]).outcome for k in names}
+    assert judging.RIGHT in found and judging.WRONG not in found

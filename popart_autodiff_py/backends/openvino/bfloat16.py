@@ -106,16 +106,17 @@ def _is_outer_product(node: Any) -> bool:
 @functools.lru_cache(maxsize=None)
 def shortfall() -> Optional[str]:
     """Says what OpenVINO does in place of bfloat16 instructions, on a CPU that has none."""
-    if runtime.has_bfloat16_instructions():
-        return None
     ov = runtime.openvino()
     factors = [ov.opset13.parameter([16, 16], ov.Type.f32) for _ in range(2)]
     probe = ov.Model([ov.opset13.matmul(*factors, False, False)], factors)
     autocast(probe)
-    is_emulated = "bf16" in runtime.product_types(runtime.compiled(probe, 1)).values()
+    rounds = "bf16" in runtime.product_types(runtime.compiled(probe, 1)).values()
+    # It lists the instructions even where ONEDNN_MAX_CPU_ISA keeps it from them.
+    if rounds and runtime.has_bfloat16_instructions():
+        return None
     instead = (
         "emulates them, which rounds as bfloat16 does and is far slower than float32"
-        if is_emulated
+        if rounds
         else "computes in float32"
     )
     return f"this CPU has no bfloat16 instructions (AVX512-BF16 or AMX), so OpenVINO {instead}"

@@ -8,7 +8,7 @@ from typing import Any, Callable, List, NamedTuple, Optional
 import numpy as np
 
 from ... import _core
-from ...core import Graph, Tensor
+from ...core import Graph, Op, Tensor
 from ...ir import types
 from ...ir.builder import Value, building, ops
 from ...ir.inference import Inference
@@ -26,6 +26,10 @@ from .spellings import SPELLINGS
 _LACKING = "OpenVINO lacks it"
 _EMPTY = "OpenVINO takes an empty constant for a scalar"
 _GLOBAL_POOLS = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
+#: The standard ops that OpenVINO reads without some of their attributes.
+_LAYERS = ("Attention", "DeformConv", "RoiAlign", "RotaryEmbedding", "SimplifiedLayerNormalization")
+#: The ops for which OpenVINO reads an empty constant rightly, as no sizes or no setting.
+SHAPE_READERS = {"ConstantOfShape", "Expand", "Pad", "Reshape", "Resize", "Slice", "Tile"}
 _LONGEST_FUSION = 16
 _WIDE_INTEGERS = (types.INT32, types.INT64)
 _BYTES = (types.TensorProto.INT8, types.TensorProto.UINT8)
@@ -37,6 +41,8 @@ class Fault(NamedTuple):
     problem: str
     rewrite: Optional[Rewrite] = None
     matches: Callable[[OpView], object] = lambda op: True
+    #: False where the rewrite emits ops that are safe, and yet match.
+    refuses: bool = True
 
 
 def _is_empty(x: Value) -> bool:
@@ -45,7 +51,25 @@ def _is_empty(x: Value) -> bool:
 
 def _is_empty_data(op: OpView) -> bool:
     readers = {each.op_type for each in op.y.tensor.consumers}
-    return _is_empty(op.y) and op.y.type.differentiable and "Resize" not in readers
+    if not _is_empty(op.y) or "Resize" in readers:
+        return False
+    is_setting = op.y.rank == 1 and readers & {*SHAPE_READERS, *REDUCTIONS, "Squeeze", "Unsqueeze"}
+    return op.y.type.differentiable or not is_setting
+
+
+def _is_layer(op: OpView) -> bool:
+    """Whether it is a fused op with a decomposition. MatMulNBits keeps its weight packed."""
+    is_fused = op.op_type != "MatMulNBits" if op.op.domain else op.op_type in _LAYERS
+    return is_fused and op.record.decomposition is not None
+
+
+def _may_crop_too_much(op: OpView) -> bool:
+    pads = op.inputs[1].constant
+    if op.attrs["mode"] != "constant" or not op.x.type.is_static:
+        return False
+    if pads is None or op.input(3) is not None:
+        return pads is None or pads.min(initial=0) < 0 < pads.max(initial=0)
+    return bool((np.minimum(pads, 0).reshape(2, -1).sum(0) + op.x.shape < 0).any())
 
 
 def _has_no_axes(op: OpView) -> bool:
@@ -114,9 +138,16 @@ def _splits_unevenly(op: OpView) -> bool:
 #: Rewrites run in this order, so a row also sees the ops that earlier rows emit.
 FAULTS = (
     Fault("Scan", "OpenVINO lacks the form of it that gradients need"),
-    Fault("Det CumProd ArrayFeatureExtractor Binarizer", _LACKING, lowered),
-    Fault("MatMulBnb4", _LACKING, decomposed),
-    Fault("GatherBlockQuantized", "OpenVINO refuses a table that is tied to a head", decomposed),
+    Fault("Det CumProd ArrayFeatureExtractor Binarizer MatMulBnb4", _LACKING, lowered),
+    Fault(
+        "LSTM",
+        "OpenVINO ignores peepholes and input_forget",
+        matches=lambda op: op.input(7) is not None or op.attrs["input_forget"],
+    ),
+    Fault(
+        "Unique", "OpenVINO loses values unless it sorts", matches=lambda op: not op.attrs["sorted"]
+    ),
+    Fault("DynamicQuantizeLinear", "OpenVINO gives zeros no scale", rewrites.quantised_by_range),
     Fault("MaxRoiPool", "OpenVINO rounds its regions otherwise than ONNX Runtime"),
     Fault("Compress", "OpenVINO crashes if it keeps nothing", rewrites.compress_by_gather),
     Fault(
@@ -169,6 +200,13 @@ FAULTS = (
     ),
     Fault("Pad", "OpenVINO cannot wrap", lowered, lambda op: op.attrs["mode"] == "wrap"),
     Fault("Pad", "OpenVINO pads with zeros", rewrites.pad_with_fed_value, _has_fed_fill),
+    Fault(
+        "Pad",
+        "OpenVINO writes out of bounds if it crops into the padding",
+        rewrites.padded_before_cropping,
+        _may_crop_too_much,
+        refuses=False,
+    ),
     Fault("GatherElements", "OpenVINO needs the data's sizes", lowered, _differ_off_axis),
     Fault(
         "ReduceMax ReduceMin",
@@ -205,7 +243,12 @@ FAULTS = (
         rewrites.empty,
         lambda op: _is_empty(op.y),
     ),
-    Fault("Constant", _EMPTY, rewrites.empty, _is_empty_data),
+    Fault(
+        "Constant",
+        _EMPTY,
+        rewrites.empty,
+        lambda op: _is_empty_data(op) and op.y.type.differentiable,
+    ),
     Fault(
         "ScatterElements ScatterND",
         _EMPTY,
@@ -228,20 +271,36 @@ def _matching(fault: Fault, graph: Graph, inference: Inference) -> List[OpView]:
 
 
 def skip_empty_results(program: Program) -> None:
-    """Makes each empty float result afresh, since many of OpenVINO's kernels fail or crash on one."""
+    """Makes each empty result afresh, since many of OpenVINO's kernels fail or crash on one."""
 
     def afresh(op: OpView) -> Optional[Value]:
-        is_plain = op.num_outputs == 1 and op.has_output(0) and op.op_type != "Constant"
-        return rewrites.empty(op) if is_plain and _is_empty_data(op) else None
+        if op.num_outputs != 1 or not op.has_output(0) or not _is_empty_data(op):
+            return None
+        if op.y.type.differentiable:
+            return rewrites.empty(op)
+        # Integers would be folded into a constant again, whereas an empty weight is fed.
+        nothing = np.empty(op.y.shape, types.numpy_dtype(op.y.dtype))
+        return program.capture(program.add_weight(program.graph.unique_name("pad_empty"), nothing))
 
     for graph in program.graphs():
         if [op for op in graph.schedule() if rewrite(op, program.inference, afresh)]:
             _core.remove_dead(graph)
 
 
+def _layers(graph: Graph) -> List[Op]:
+    return [op for op in graph.schedule() if _is_layer(OpView(op))]
+
+
+def _decompose_layers(graph: Graph, inference: Inference) -> None:
+    """OpenVINO gives wrong values for many fused ops, and says nothing. One may hold others."""
+    while [op for op in _layers(graph) if rewrite(op, inference, decomposed)]:
+        Target("", SPELLINGS).spell(graph, inference)
+
+
 def avoid_faults(root: Graph, inference: Inference) -> None:
     for graph in _core.reachable_graphs(root):
         created = graph.ops_created
+        _decompose_layers(graph, inference)
         for fault in FAULTS:
             for op in _matching(fault, graph, inference) if fault.rewrite else ():
                 assert fault.rewrite is not None
@@ -280,7 +339,8 @@ def refusals(program: Program) -> List[str]:
     """Lists the ops and tensors that OpenVINO would get wrong, each with the reason."""
     problems = []
     for graph in program.graphs():
-        for fault in FAULTS:
+        problems += [f"{op}: OpenVINO may misread this form of it" for op in _layers(graph)]
+        for fault in (each for each in FAULTS if each.refuses):
             problems += [
                 f"{x}: {fault.problem}" for x in _matching(fault, graph, program.inference)
             ]

@@ -24,15 +24,13 @@ from ...storage.walking import all_nodes
 from ..popart.lowering.pipeline import reopen
 from .channels_last import keep_channels_last
 from .dropped_transposes import copy_transposed_images
-from .faults import avoid_faults, fused_wrongly, refusals, skip_empty_results
+from .faults import SHAPE_READERS, avoid_faults, fused_wrongly, refusals, skip_empty_results
 from .shared_weights import feed_shared_weights
 
 OTHER_RUNTIME = "use ONNX Runtime, by leaving out runtime= and precision='bfloat16'"
 #: Smaller weights go in the model itself, where shape inference can read them.
 _SMALLEST_SHARED_BYTES = 4096
 _MOST_LISTED = 5
-#: The ops for which OpenVINO reads an empty constant rightly, as no sizes or no setting.
-_SHAPE_READERS = {"ConstantOfShape", "Expand", "Pad", "Reshape", "Resize", "Slice", "Tile"}
 
 
 class Prepared(NamedTuple):
@@ -100,7 +98,7 @@ def _with_weights_apart(model: Model, checks: Dict[str, str]) -> Prepared:
     nodes = list(all_nodes(graph.node))
     # OpenVINO reads the ops of other domains, such as MatMulNBits, only with constant weights.
     packed = {name for node in nodes if node.domain for name in node.input}
-    settings = {name for node in nodes if node.op_type in _SHAPE_READERS for name in node.input}
+    settings = {name for node in nodes if node.op_type in SHAPE_READERS for name in node.input}
     for name, weight in model.weights.items():
         is_large = weight.nbytes >= _SMALLEST_SHARED_BYTES and weight.dtype in types.FLOAT_TYPES
         # It takes an empty constant for a scalar.

@@ -78,6 +78,22 @@ def pad_with_fed_value(op: OpView) -> Replacement:
     return ops.Where(is_inside > 0, padded, arrays.reshape(fill, []))
 
 
+def padded_before_cropping(op: OpView) -> Replacement:
+    pads, axes = op.inputs[1], op.input(3)
+    added = ops.Where(pads > 0, pads, 0)
+    padded = emit("Pad", (op.x, added, op.input(2), axes))[0]
+    return emit("Pad", (padded, pads - added, None, axes), [op.y.type])[0]
+
+
+def quantised_by_range(op: OpView) -> Replacement:
+    low = ops.Min(ops.ReduceMin(op.x, keepdims=0), 0)
+    high = ops.Max(ops.ReduceMax(op.x, keepdims=0), 0)
+    scale = ops.Where(high > low, (high - low) / 255, 1)
+    zero = ops.Round(ops.Clip(-low / scale, 0, 255))
+    codes = ops.Clip(ops.Round(op.x / scale) + zero, 0, 255)
+    return arrays.cast(codes, op.y.dtype), scale, arrays.cast(zero, op.y.dtype)
+
+
 def local_response_normalization(op: OpView) -> Replacement:
     size, alpha, beta, bias = (op.attrs[name] for name in ("size", "alpha", "beta", "bias"))
     x = arrays.widen(op.x)

@@ -99,7 +99,7 @@ def test_a_bfloat16_file_trains_and_then_runs():
     np.testing.assert_allclose(f32(found), training.predict(feeds)["logits"], atol=0.03)
 
 
-def test_it_warns_only_where_the_instructions_are_lacking(monkeypatch):
+def test_it_warns_only_where_the_instructions_are_lacking(rounds, monkeypatch):
     for has_them, count in ((True, 0), (False, 1)):
         monkeypatch.setattr(runtime, "has_bfloat16_instructions", lambda said=has_them: said)
         monkeypatch.setattr(bfloat16, "shortfall", bfloat16.shortfall.__wrapped__)

@@ -34,6 +34,40 @@ def test_the_rows_of_a_respelled_op_are_right(op_type):
     )  # Sizes found at run time.
 
 
+MISREAD = (
+    "Attention DynamicQuantizeLinear FusedGemm FusedMatMul GroupQueryAttention MultiHeadAttention "
+    "RoiAlign RotaryEmbedding SkipSimplifiedLayerNormalization"
+)
+
+
+@pytest.mark.parametrize("op_type", MISREAD.split())
+def test_a_layer_that_no_gradient_passes_is_right(op_type):
+    suite, start = ("table", f"{op_type}-")
+    if op_type == "DynamicQuantizeLinear":
+        suite, start = "conformance", "test_dynamicquantizelinear"
+    names = [k for k in judging.cases_of(suite) if k.startswith(start) and "-symbolic" not in k]
+    names = [k for k in names if "softmax_precision=11" not in k]  # Float64 is refused.
+    verdicts = [judging.judge_frozen(suite, name, RUNTIMES["openvino"]) for name in names]
+    assert {each.outcome for each in verdicts} - {judging.NOT_RUN} == {RIGHT}, verdicts
+
+
+def test_a_pad_crops_into_its_own_padding():
+    model = parse("g (float[3] x, int64[2] pads) => (float[n] y) { y = Pad(x, pads) }")
+    assert session(model).run({"x": [1, 2, 3], "pads": [-4, 2]})["y"].tolist() == [0]
+
+
+def test_an_empty_range_is_no_scalar():
+    model = parse(
+        """g (int64[2] new) => (int64[n] y) {
+            old = Range(zero, zero, one)
+            y = Concat <axis = 0> (old, new)
+        }""",
+        zero=np.array(0),
+        one=np.array(1),
+    )
+    assert session(model).run({"new": [4, 5]})["y"].tolist() == [4, 5]
+
+
 def test_integers_divide_exactly():
     model = parse(
         """g (int32[n] a, int32[n] b) => (int32[n] q, int32[n] r, int32[n] s) {
@@ -99,6 +133,14 @@ LOOKUP = "g (float[3] x, int64[2] i) => (float[2] y) { y = Gather(x, i) }"
             "g (float[1] x, int64[1] n) => (float[k] y) { y = Tile(x, n) }",
             {"x": [1], "n": [2]},
             "repeats",
+        ),
+        ("g (float[2] x) => (float[n] y) { y = Unique <sorted = 0> (x) }", {"x": [2, 1]}, "sorts"),
+        (
+            """g (float[1,1,1] x, float[1,4,1] w) => (float[1,1,1,1] y) {
+                y = LSTM <hidden_size = 1, input_forget = 1> (x, w, w)
+            }""",
+            {"x": [[[1]]], "w": np.ones((1, 4, 1))},
+            "LSTM .* ignores peepholes and input_forget",
         ),
         ("g (double[1] x) => (double[1] y) { y = Sin(x) }", {"x": [1]}, "float64 as float32"),
         ("g (uint8[1] x) => (uint8[1] y) { y = Add(x, x) }", {"x": [200]}, "saturates"),

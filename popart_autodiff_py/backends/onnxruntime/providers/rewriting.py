@@ -23,8 +23,9 @@ def provider_target(
         avoid_faults(root, inference)
         for graph in _core.reachable_graphs(root):
             for op_types, replacement in rows:
-                for op in _core.ops_of_type(graph, set(op_types.split())):
-                    if not op.domain:
+                names = op_types.split()
+                for op in _core.ops_of_type(graph, {name.split(".")[-1] for name in names}):
+                    if f"{op.domain}.{op.op_type}".lstrip(".") in names:
                         rewrite(op, inference, replacement)
                 target.spell(graph, inference)  # A decomposition may be written in composites.
         avoid_faults(root, inference)

@@ -9,6 +9,10 @@ from .rewriting import provider_target
 _ROWS = (
     ("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", on_floats(decomposed)),
     # It fails on these, or gets them wrong.
+    ("Attention Einsum STFT SimplifiedLayerNormalization", on_floats(decomposed)),
+    ("com.microsoft.FusedConv com.microsoft.MultiHeadAttention", decomposed),
+    ("com.microsoft.SkipLayerNormalization", decomposed),
+    ("com.microsoft.SkipSimplifiedLayerNormalization", decomposed),
     ("MaxPool", pooling.without_indices),
     ("MatMul", on_floats(webgpu_faults.product_of_matrices)),
     ("Slice", on_floats(webgpu_faults.backward_slice_by_gather)),
