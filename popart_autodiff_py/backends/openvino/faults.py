@@ -26,8 +26,11 @@ from .spellings import SPELLINGS
 _LACKING = "OpenVINO lacks it"
 _EMPTY = "OpenVINO takes an empty constant for a scalar"
 _GLOBAL_POOLS = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
-#: The standard ops that OpenVINO reads without some of their attributes.
-_LAYERS = ("Attention", "DeformConv", "RoiAlign", "RotaryEmbedding", "SimplifiedLayerNormalization")
+#: The standard ops that OpenVINO reads without some of their attributes, or rounds otherwise.
+_LAYERS = (
+    *("Attention", "DeformConv", "RoiAlign", "RotaryEmbedding", "SimplifiedLayerNormalization"),
+    *("QLinearConv", "QLinearMatMul"),
+)
 #: The ops for which OpenVINO reads an empty constant rightly, as no sizes or no setting.
 SHAPE_READERS = {"ConstantOfShape", "Expand", "Pad", "Reshape", "Resize", "Slice", "Tile"}
 _LONGEST_FUSION = 16
@@ -148,6 +151,19 @@ FAULTS = (
         "Unique", "OpenVINO loses values unless it sorts", matches=lambda op: not op.attrs["sorted"]
     ),
     Fault("DynamicQuantizeLinear", "OpenVINO gives zeros no scale", rewrites.quantised_by_range),
+    Fault(
+        "QuantizeLinear",
+        "OpenVINO may not saturate it",
+        lowered,
+        lambda op: "int" in types.dtype_name(op.y.dtype),
+    ),
+    Fault(
+        "DequantizeLinear",
+        "OpenVINO refuses a vector with a scale for each element",
+        lowered,
+        lambda op: op.x.type.is_static and op.x.rank == 1,
+        refuses=False,
+    ),
     Fault("MaxRoiPool", "OpenVINO rounds its regions otherwise than ONNX Runtime"),
     Fault("Compress", "OpenVINO crashes if it keeps nothing", rewrites.compress_by_gather),
     Fault(

@@ -51,6 +51,17 @@ def test_a_layer_that_no_gradient_passes_is_right(op_type):
     assert {each.outcome for each in verdicts} - {judging.NOT_RUN} == {RIGHT}, verdicts
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16])
+def test_a_quantiser_saturates(dtype):
+    text = """g (float[4] x) => (float[4] y) {
+        q = QuantizeLinear(x, scale, zero)
+        y = DequantizeLinear(q, scale, zero)
+    }"""
+    model, ends = parse(text, 21, scale=f32(0.5), zero=np.array(3, dtype)), np.iinfo(dtype)
+    found = session(model).run({"x": f32([-1e5, -0.9, 7.4, 1e5])})["y"]
+    assert found.tolist() == [(ends.min - 3) / 2, -1, 7.5, (ends.max - 3) / 2]
+
+
 def test_a_pad_crops_into_its_own_padding():
     model = parse("g (float[3] x, int64[2] pads) => (float[n] y) { y = Pad(x, pads) }")
     assert session(model).run({"x": [1, 2, 3], "pads": [-4, 2]})["y"].tolist() == [0]
