@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import time
+from types import SimpleNamespace
 from typing import Callable
 
 import numpy as np
@@ -43,18 +44,19 @@ def updates(ours: type, theirs: type, settings: dict, threads: int) -> dict[str,
         parameters.append(torch.randn(weight.shape))
         parameters[-1].grad = torch.randn(weight.shape)
         weight[...], gradients.arrays[name][...] = parameters[-1], parameters[-1].grad
-    updater = Updater(optimizer, 1.0, state, gradients, threads, pad.Session)
+    graphs = SimpleNamespace(optimizer=optimizer, groups=(), clip_norm=1.0)
+    updater = Updater(graphs, state, gradients, threads, pad.Session)
     reference = theirs(parameters, fused=True, **settings)
 
     def with_norm() -> None:
-        updater.update(updater.norm(1), 1e-3, 1)
+        updater.update(updater.norm(1), [1e-3], 1)
 
     def clipped_reference() -> None:
         torch.nn.utils.clip_grad_norm_(parameters, 1e9, foreach=True)
         reference.step()
 
     return {
-        "the update": (lambda: updater.update(1, 1e-3, 1), reference.step),
+        "the update": (lambda: updater.update(1, [1e-3], 1), reference.step),
         "with our norm": (with_norm, reference.step),
         "both clipping": (with_norm, clipped_reference),
     }
