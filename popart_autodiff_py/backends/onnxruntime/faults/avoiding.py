@@ -60,14 +60,17 @@ def for_session(model: Model) -> Tuple[Model, List[str]]:
 
     It is the same model, unless one of its ops has a faulty kernel or none.
     """
-    op_types = {node.op_type for node in model_nodes(model.structure)}
+    nodes = list(model_nodes(model.structure))
+    op_types = {node.op_type for node in nodes}
     faults = [f for f in FAULTS if f.is_in(INSTALLED) and f.may_be_among(op_types)]
-    if not faults:
+    # The process crashes on an axis with an empty name, which an export leaves out.
+    has_blank_axis = any(node.op_type == "DFT" and node.input[2:] == [""] for node in nodes)
+    if not (faults or has_blank_axis):
         return model, []
     try:
         program = prepare(model)
         faults = [fault for fault in faults if any(_matching(fault, program.graphs()))]
-        if not all(fault.optimizers for fault in faults):
+        if has_blank_axis or not all(fault.optimizers for fault in faults):
             _rewrite(program.graph, program.inference, (f for f in faults if not f.in_exports))
             model = export(program)
     except AutodiffError:

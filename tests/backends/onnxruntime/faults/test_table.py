@@ -144,3 +144,11 @@ def test_a_trained_weight_before_a_cubic_resize():
     model, feeds = parse(text, w=w, sizes=[1, 3, 2, 2]), {"x": x[:, :2, :2]}
     expected = run(model, feeds, optimise=False)["loss"]
     assert_close(pad.Trainer(model, "loss").step(feeds), expected)
+
+
+def test_a_session_runs_a_dft_whose_axis_has_an_empty_name():
+    model = parse("g (float[1,4,1] x) => (float[1,4,2] y) { y = DFT(x) }", 20)
+    model.graph.node[0].input.extend(["", ""])
+    x = np.float32([1, 2, 4, 8])
+    found = pad.Session(model).run({"x": x.reshape(1, 4, 1)})["y"][0]
+    np.testing.assert_allclose(found[:, 0] + 1j * found[:, 1], np.fft.fft(x), atol=1e-5)
