@@ -34,41 +34,48 @@ def judge(suite, name, runtime):
     case = cases_of(suite)[name]
     if suite != "table":
         return judging.judge(case, runtime=runtime)
-    if case[0].opset > NEWEST_OPSET:
-        return Verdict(name, NOT_RUN)
-    try:
-        _check_row(*case, runtime)
-    except pad.AutodiffError as error:
-        return Verdict(name, REFUSED, str(error))
-    except AssertionError as error:
-        return Verdict(name, WRONG, str(error))
-    return Verdict(name, RIGHT)
+    return _judge_row(name, _check_row, *case, runtime)
 
 
 def judge_frozen(suite, name, runtime):
     """Runs the case as it is. An op that has no gradient is not decomposed, so its kernel runs."""
     case = cases_of(suite)[name]
+    if suite == "table":
+        return _judge_row(name, _check_frozen_row, *case, runtime)
+    runnable = cases.runnable(case._replace(model=case.twin or case.model))
+    if runnable is None:
+        return Verdict(name, NOT_RUN)
+    if cases.is_random(case.model):
+        return Verdict(name, judging.RANDOM)
+    return _verdict(name, _check_outputs, *runnable, case.published, runtime)
+
+
+def _judge_row(name, check, row, variant, runtime):
+    if row.opset > NEWEST_OPSET:
+        return Verdict(name, NOT_RUN)
+    return _verdict(name, check, row, variant, runtime)
+
+
+def _verdict(name, check, *arguments):
     try:
-        if suite == "table":
-            row, variant = case
-            if row.opset > NEWEST_OPSET:
-                return Verdict(name, NOT_RUN)
-            found = runtime.run(row.model(variant), row.feeds(variant))
-            for output in row.of:
-                assert_close(found[output], row.expected[output], what=output)
-            return Verdict(name, RIGHT)
-        runnable = cases.runnable(case._replace(model=case.twin or case.model))
-        if runnable is None or cases.is_random(case.model):
-            return Verdict(name, judging.RANDOM if runnable else NOT_RUN)
-        stamped, outputs = runnable
-        found = runtime.run(stamped.model, stamped.feeds)
-        tolerance = 10 * cases.rounding(stamped)
-        assert any(cases.agree(found, y, tolerance) for y in (outputs, case.published)), "outputs"
+        check(*arguments)
     except pad.AutodiffError as error:
         return Verdict(name, REFUSED, str(error))
     except AssertionError as error:
         return Verdict(name, WRONG, str(error))
     return Verdict(name, RIGHT)
+
+
+def _check_outputs(stamped, outputs, published, runtime):
+    found = runtime.run(stamped.model, stamped.feeds)
+    tolerance = 10 * cases.rounding(stamped)
+    assert any(cases.agree(found, y, tolerance) for y in (outputs, published)), "outputs"
+
+
+def _check_frozen_row(row, variant, runtime):
+    found = runtime.run(row.model(variant), row.feeds(variant))
+    for name in row.of:
+        assert_close(found[name], row.expected[name], what=name)
 
 
 def _check_row(row, variant, runtime):

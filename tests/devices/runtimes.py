@@ -1,5 +1,6 @@
 """The runtimes that gradients can be judged on, each as a user would ask for it."""
 
+import importlib.util
 from typing import Any, Dict, NamedTuple, Optional
 
 import onnxruntime
@@ -11,6 +12,7 @@ WEBGPU = "WebGpuExecutionProvider"
 on_webgpu = pytest.mark.skipif(
     WEBGPU not in onnxruntime.get_available_providers(), reason="needs onnxruntime-webgpu"
 )
+on_openvino = pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="needs OpenVINO")
 
 #: WebGPU gives up its device, and the shaders that it has compiled, with its last session.
 _LATEST = []

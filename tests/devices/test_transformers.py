@@ -1,6 +1,5 @@
 """Random transformer layers on each runtime, against PyTorch."""
 
-import importlib.util
 import os
 
 import numpy as np
@@ -8,20 +7,19 @@ import pytest
 
 import popart_autodiff_py as pad
 from popart_autodiff_py.training import SGD, Loss
-from tests.devices.runtimes import RUNTIMES, on_webgpu
+from tests.devices.runtimes import RUNTIMES, on_openvino, on_webgpu
 from tests.support.models import assert_close
 from tests.support.transformers import Transformer
 
 SEEDS = range(int(os.environ.get("NETWORK_DRAWS", 15)))
 #: OpenVINO 2026.5 cannot fuse the gradients of this one.
 UNFUSABLE = 458
-has_openvino = pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="needs OpenVINO")
 
 
 @pytest.fixture(
     params=[
         "cpu",
-        pytest.param("openvino", marks=[has_openvino, pytest.mark.thorough]),
+        pytest.param("openvino", marks=[on_openvino, pytest.mark.thorough]),
         pytest.param("webgpu", marks=on_webgpu),
     ]
 )

@@ -1,7 +1,6 @@
 """`finetune` from end to end. Its results are run on ONNX Runtime alone."""
 
 import fnmatch
-import importlib.util
 import json
 import os
 import re
@@ -16,6 +15,7 @@ import pytest
 from popart_autodiff_py.backends.openvino import executable
 from popart_autodiff_py.training.reporting import Reporter
 from tests.backends import popart_double
+from tests.devices.runtimes import on_openvino
 from tests.finetuning import samples
 from tests.finetuning.samples import CLASSIFY, REVIEWS, contents, finetune, ids, refusal
 from tests.support.models import op_types, run
@@ -211,7 +211,7 @@ def test_a_provider_can_be_named(reviews):
     assert "Nowhere" in refusal(f"{CLASSIFY} -o other --provider NowhereExecutionProvider")
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="needs OpenVINO")
+@on_openvino
 def test_openvino_compiles_for_few_lengths_and_learns_the_same(reviews, monkeypatch):
     samples.write_reviews(
         rows=[

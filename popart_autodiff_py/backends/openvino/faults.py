@@ -28,8 +28,13 @@ _EMPTY = "OpenVINO takes an empty constant for a scalar"
 _GLOBAL_POOLS = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
 #: The standard ops that OpenVINO reads without some of their attributes, or rounds otherwise.
 _LAYERS = (
-    *("Attention", "DeformConv", "RoiAlign", "RotaryEmbedding", "SimplifiedLayerNormalization"),
-    *("QLinearConv", "QLinearMatMul"),
+    "Attention",
+    "DeformConv",
+    "QLinearConv",
+    "QLinearMatMul",
+    "RoiAlign",
+    "RotaryEmbedding",
+    "SimplifiedLayerNormalization",
 )
 #: The ops for which OpenVINO reads an empty constant rightly, as no sizes or no setting.
 SHAPE_READERS = {"ConstantOfShape", "Expand", "Pad", "Reshape", "Resize", "Slice", "Tile"}
@@ -53,11 +58,11 @@ def _is_empty(x: Value) -> bool:
 
 
 def _is_empty_data(op: OpView) -> bool:
-    readers = {each.op_type for each in op.y.tensor.consumers}
-    if not _is_empty(op.y) or "Resize" in readers:
+    if not _is_empty(op.y):
         return False
+    readers = {each.op_type for each in op.y.tensor.consumers}
     is_setting = op.y.rank == 1 and readers & {*SHAPE_READERS, *REDUCTIONS, "Squeeze", "Unsqueeze"}
-    return op.y.type.differentiable or not is_setting
+    return "Resize" not in readers and (op.y.type.differentiable or not is_setting)
 
 
 def _is_layer(op: OpView) -> bool:
@@ -70,8 +75,10 @@ def _may_crop_too_much(op: OpView) -> bool:
     pads = op.inputs[1].constant
     if op.attrs["mode"] != "constant" or not op.x.type.is_static:
         return False
-    if pads is None or op.input(3) is not None:
-        return pads is None or pads.min(initial=0) < 0 < pads.max(initial=0)
+    if pads is None:
+        return True
+    if op.input(3) is not None:
+        return bool(pads.min(initial=0) < 0 < pads.max(initial=0))
     return bool((np.minimum(pads, 0).reshape(2, -1).sum(0) + op.x.shape < 0).any())
 
 

@@ -5,7 +5,7 @@ from typing import Callable, List, Tuple
 import numpy as np
 
 from ...errors import UnsupportedError
-from ...ir import arrays, types
+from ...ir import arrays, opdef, types
 from ...ir.builder import Size, Value, constant, current, emit, ops
 from ...ir.op_view import OpView, Replacement
 from ...opdefs import windows
@@ -22,7 +22,7 @@ def lowered(op: OpView) -> Replacement:
     """Takes the form that the op has on an IPU, which needs static shapes and settings."""
     if not all(x.type.is_static for x in (*op.inputs, op.y) if x is not None):
         return None
-    key = f"{op.op.domain}.{op.op_type}".lstrip(".")
+    key = opdef.spelled((op.op.domain, op.op_type))
     with using_constants(Constants({}, current().inference.opsets[""])):
         try:
             return (LOWERINGS.get(key) or ADJUSTMENTS[key])(op)

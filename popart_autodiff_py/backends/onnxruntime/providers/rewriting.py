@@ -4,6 +4,7 @@ from typing import Callable, Mapping, Sequence, Tuple
 
 from .... import _core
 from ....core import Graph
+from ....ir import opdef
 from ....ir.composites import Composite, Spelling
 from ....ir.inference import Inference
 from ....ir.op_view import OpView, Replacement, rewrite
@@ -23,9 +24,9 @@ def provider_target(
         avoid_faults(root, inference)
         for graph in _core.reachable_graphs(root):
             for op_types, replacement in rows:
-                names = op_types.split()
-                for op in _core.ops_of_type(graph, {name.split(".")[-1] for name in names}):
-                    if f"{op.domain}.{op.op_type}".lstrip(".") in names:
+                keys = set(map(opdef.parsed, op_types.split()))
+                for op in _core.ops_of_type(graph, {op_type for _, op_type in keys}):
+                    if (op.domain, op.op_type) in keys:
                         rewrite(op, inference, replacement)
                 target.spell(graph, inference)  # A decomposition may be written in composites.
         avoid_faults(root, inference)
